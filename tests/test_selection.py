@@ -97,7 +97,14 @@ def test_a_subnetwork_is_a_full_laplace_posterior_on_the_selection(rule):
     subset = select(case, size=25, rule=rule, seed=3)
     zoo.assert_matches(case.fit(subset=subset), case, indices=subset.indices)
     posterior = sublace.subnetwork(
-        case.model, case.data, "categorical", size=25, rule=rule, prior_precision=zoo.PRIOR, seed=3
+        case.model,
+        case.data,
+        "categorical",
+        size=25,
+        rule=rule,
+        remainder=False,
+        prior_precision=zoo.PRIOR,
+        seed=3,
     )
     zoo.assert_matches(posterior, case, indices=subset.indices)
 

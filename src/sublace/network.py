@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -174,6 +175,19 @@ class Network:
 
     def _put_back(self, parameter: Tensor, original: Tensor) -> None:
         self._overwritten[parameter], parameter.data = parameter.data, original
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A model whose weights may be changed."""
+    # deepcopy refuses a tensor with a graph, such as the weight that weight_norm last computed.
+    stored = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(t): t.detach().clone() for t in stored if isinstance(t, Tensor) and not t.is_leaf}
+    try:
+        return deepcopy(model, memo)
+    except (RuntimeError, TypeError) as error:
+        raise SublaceError(
+            f"This needs a copy of the model, and copy.deepcopy fails on it: {error}"
+        ) from error
 
 
 def _borrow_module(module: nn.Module, undo: ExitStack) -> None:

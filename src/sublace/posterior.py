@@ -25,6 +25,7 @@ from sublace.predictive.prediction import Prediction
 from sublace.predictive.predictor import predict
 from sublace.prior import PriorPrecision
 from sublace.problem import posed
+from sublace.structures import Remainder
 from sublace.subsets import Subset
 from sublace.summary import summarise
 
@@ -51,8 +52,16 @@ class Posterior:
 
     @property
     def subset(self) -> Subset:
-        """The weights that are random."""
+        """The coordinates that are random."""
         return self._fit.structure.subset
+
+    @property
+    def core(self) -> Subset:
+        """The coordinates that have a full covariance beside a remainder, or else the subset."""
+        structure = self._fit.structure
+        if not isinstance(structure, Remainder):
+            return self.subset
+        return self.subset.take(structure.core, "the core")
 
     @property
     def likelihood(self) -> Likelihood:
@@ -65,7 +74,8 @@ class Posterior:
         precisions = self._fit.structure.prior.precisions
         if len(set(precisions)) == 1:
             return precisions[0]
-        return dict(zip(self.subset.names, precisions, strict=True))
+        parts = zip(self.subset.members, precisions, strict=True)
+        return {name: precision for names, precision in parts for name in names}
 
     def predict(
         self,
@@ -172,16 +182,21 @@ class Posterior:
         Added to the summed negative log-likelihood of a next task, it keeps the model near what
         the data so far allow. `model` may be a copy, or the fitted model itself as it trains on.
         """
-        weights = self.subset.gather(self._parameters_of(model))
-        structure = self._fit.structure.to(weights.device)
-        with torch.autocast(weights.device.type, enabled=False):
-            change = weights.to(torch.promote_types(weights.dtype, torch.float32))
-            change = change - self._centre.to(change)
+        parameters = self._parameters_of(model)
+        device = parameters[self.subset.names[0]].device
+        structure = self._fit.structure.to(device)
+        with torch.autocast(device.type, enabled=False):
+            weights = structure.subset.gather(parameters)
+            change = weights - self._centre.to(weights)
             return change @ structure.times(change[None])[0] / 2
 
     def precision(self) -> Tensor:
-        """The dense precision in float64, prior included, in the order of `subset.indices`."""
-        return self._fit.structure.dense()
+        """The dense precision in float64, prior included, in the subset's coordinates.
+
+        Where those span all the weights that they touch, it is in the order of those weights.
+        """
+        subset, dense = self.subset, self._fit.structure.dense()
+        return subset.lift(subset.lift(dense).T) if len(subset) == len(subset.support) else dense
 
     def summary(self) -> str:
         """What was chosen and why, and how each parameter was treated."""
@@ -197,7 +212,7 @@ class Posterior:
 
     def _parameters_of(self, model: nn.Module) -> dict[str, Tensor]:
         parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-        for part in self.subset.parts:
+        for part in self.subset.support.parts:
             if part.name not in parameters or parameters[part.name].shape != part.shape:
                 raise SublaceError(
                     f"The model has no parameter {part.name!r} of shape {part.shape}. Pass one of "

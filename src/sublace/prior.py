@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
@@ -22,7 +22,7 @@ TUNED = ("auto", "evidence", "evidence_per_layer")
 
 @dataclass(frozen=True)
 class Prior:
-    """N(mean, I / precision) on each parameter of a subset. Every field has one entry for each."""
+    """N(mean, I / precision) on each part of a subset. Every field has one entry for each."""
 
     precisions: tuple[float, ...]
     sizes: tuple[int, ...]
@@ -33,6 +33,15 @@ class Prior:
         """(coordinate,): each weight's precision."""
         sizes = torch.tensor(self.sizes, device=like.device)
         return like.new_tensor(self.precisions).repeat_interleave(sizes)
+
+    def at(self, indices: Tensor) -> Tensor:
+        """The precisions of some coordinates, in float64."""
+        stops = indices.new_tensor(self.sizes).cumsum(0)
+        parts = torch.searchsorted(stops, indices, right=True)
+        return indices.new_tensor(self.precisions, dtype=torch.float64)[parts]
+
+    def times(self, factor: float) -> Prior:
+        return replace(self, precisions=tuple(factor * each for each in self.precisions))
 
     def log_density(self) -> float:
         """At the trained weights, without the powers of 2 pi that cancel in the evidence."""
@@ -45,14 +54,12 @@ def make_prior(
 ) -> Prior:
     """The prior that the arguments describe. One that is to be tuned starts at precision 1."""
     precisions = resolve_precisions(network, subset, precision)
-    distances = []
-    for part in subset.parts:
-        weight = network.parameters[part.name].detach()
-        centre = _centre(mean, part.name, weight)
-        offset = part.gather(weight.flatten()).double() - (
-            part.gather(centre.flatten()) if isinstance(centre, Tensor) else centre
-        )
-        distances.append(float(offset @ offset))
+    weights = {name: network.parameters[name].detach() for name in subset.names}
+    offsets = (
+        {} if mean is None else {n: _wide(w) - _centre(mean, n, w) for n, w in weights.items()}
+    )
+    pieces = subset.gather(offsets or weights).split(subset.sizes)
+    distances = [float(torch.linalg.vector_norm(p, dtype=torch.float64)) ** 2 for p in pieces]
     if not math.isfinite(sum(distances)):
         raise SublaceError("prior_mean holds NaN or infinity. Give it finite values.")
     return Prior(precisions, tuple(subset.sizes), tuple(distances))
@@ -80,12 +87,22 @@ def _by_glob(network: Network, subset: Subset, globs: Mapping[str, float]) -> tu
             raise SublaceError(
                 f"prior_precision has no glob that matches {name!r}. Add one, or a default '*'."
             )
-    return tuple(precisions[name] for name in subset.names)
+    for first, *others in subset.members:
+        if differing := [name for name in others if precisions[name] != precisions[first]]:
+            raise SublaceError(
+                f"The subset's coordinates mix {first!r} and {differing[0]!r}, which must then "
+                "share a prior. Give them the same prior_precision."
+            )
+    return tuple(precisions[names[0]] for names in subset.members)
+
+
+def _wide(weight: Tensor) -> Tensor:
+    return weight.to(torch.promote_types(weight.dtype, torch.float32))
 
 
 def _centre(mean: PriorMean, name: str, weight: Tensor) -> Tensor | float:
-    if mean is None or isinstance(mean, Real):
-        return float(mean or 0.0)
+    if isinstance(mean, Real):
+        return float(mean)
     if isinstance(mean, nn.Module):
         mean = dict(mean.named_parameters(remove_duplicate=False))
     centre = mean.get(name) if isinstance(mean, Mapping) else None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from sublace import subsets
+from sublace.data.batch import Batch
+from sublace.data.reservoir import Reservoir
 from sublace.errors import SublaceError
 from sublace.isolation import isolated
 from sublace.jacobians.last_layer import last_layer
@@ -21,8 +25,12 @@ from sublace.network import Forward, Network
 from sublace.reader import Reader
 from sublace.runner import Runner
 from sublace.subsets import Subset
+from sublace.subspaces import Subspace
 
 SubsetLike = Subset | str | Sequence[str] | Sequence[int] | Tensor
+
+_SIDE_WORK = 2**31
+_SIDE_ROWS = 128, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +43,10 @@ class Problem:
     budget: int
     seed: int
     progress: bool | None
+    validation: Reader | None = None
+    reference: Reader | None = None
+    sampling: bool = False
+    """Whether `sample` will be called, so that the first pass should collect one on its way."""
 
     @property
     def network(self) -> Network:
@@ -43,6 +55,30 @@ class Problem:
     @property
     def sample_output(self) -> Tensor:
         return self.runner.footprint(self.data.first).output
+
+    @cached_property
+    def affordable_rows(self) -> int:
+        """How many rows of the Jacobian a side computation, such as tuning, may take."""
+        weights = sum(parameter.numel() for parameter in self.network.candidates.values())
+        work = weights + self.runner.footprint(self.data.first).activations
+        return int(np.clip(_SIDE_WORK // work, *_SIDE_ROWS))
+
+    def batches(self) -> Iterable[Batch]:
+        """The training data."""
+        if not self.sampling or self._reservoir.complete:
+            return self.data
+        return self._reservoir.tap(self.data, self.runner.divisible(self.data.first))
+
+    def sample(self, count: int) -> list[Batch]:
+        """About so many training examples at random, up to half the `affordable_rows`."""
+        assert self.sampling
+        if not self._reservoir.complete:
+            deque(self.batches(), maxlen=0)
+        return self._reservoir.sample(count)
+
+    @cached_property
+    def _reservoir(self) -> Reservoir:
+        return Reservoir(self.affordable_rows // 2, self.seed)
 
     def subset(self, subset: SubsetLike) -> Subset:
         """Interpret a user's `subset` argument."""
@@ -56,6 +92,9 @@ class Problem:
                 names = last_layer(self.runner, self.data.first)
                 return subsets.whole(network, names, "the last layer")
             subset = [subset]
+        if isinstance(subset, Tensor) and subset.dim() == 2 and subset.is_floating_point():
+            vectors = subset.detach().to(network.device, network.dtype)
+            return Subspace.spanned_by(self.subset("all"), vectors, network.dtype, "as given")
         if isinstance(subset, Tensor):
             return subsets.from_indices(network, subset, "by index")
         if isinstance(subset, Sequence | np.ndarray):
@@ -66,7 +105,7 @@ class Problem:
                 return subsets.from_indices(network, torch.from_numpy(indices), "by index")
         raise SublaceError(
             f'subset={subset!r} is not understood. Use "all", "last_layer", a list of name globs, '
-            "a 1-D integer tensor of indices, or the result of sublace.select."
+            "a 1-D integer tensor of indices, a 2-D tensor of directions, or a sublace.Subset."
         )
 
 
@@ -79,6 +118,9 @@ def posed(
     memory: float | None,
     seed: int,
     progress: bool | None,
+    validation: Any = None,
+    reference: Any = None,
+    sampling: bool = False,
 ) -> Iterator[Problem]:
     """Set a problem up, and isolate the work on it from the caller's global state."""
     likelihood = as_likelihood(likelihood)
@@ -97,4 +139,15 @@ def posed(
             )
         likelihood = likelihood.settled(output, few)
         del output
-        yield Problem(runner, reader, likelihood, budget(memory, device), seed, progress)
+        arity = reader.first.arity
+        yield Problem(
+            runner,
+            reader,
+            likelihood,
+            budget(memory, device),
+            seed,
+            progress,
+            None if validation is None else Reader(validation, runner, name="the validation data"),
+            None if reference is None else Reader(reference, runner, arity, "the reference inputs"),
+            sampling,
+        )

@@ -25,9 +25,13 @@ class Reader:
             batches, and how it would read its own labels.
         arity: Left out for labelled data. For inputs alone, the number of positional arguments
             of the model, which tells a pair of inputs from an input and its target.
+        name: What errors call the data.
     """
 
-    def __init__(self, data: Any, runner: Runner, arity: int | None = None) -> None:
+    def __init__(
+        self, data: Any, runner: Runner, arity: int | None = None, name: str = "the data"
+    ) -> None:
+        self._name = name
         self._runner = runner
         self._arity = arity
         self._single = False
@@ -61,11 +65,12 @@ class Reader:
                 yield batch
         if self.examples not in (None, examples):
             raise SublaceError(
-                f"The data gave {self.examples} examples on one pass and {examples} on the next. "
-                "Pass data that can be read again, not a wrapper around a one-shot generator."
+                f"{self._name.capitalize()} gave {self.examples} examples on one pass and "
+                f"{examples} on the next. Pass data that can be read again, not a wrapper around a "
+                "one-shot generator."
             )
         if not examples:
-            raise SublaceError("The data are empty: there are no examples. Pass at least one.")
+            raise SublaceError(f"{self._name.capitalize()} are empty. Pass at least one example.")
         self.examples = examples
 
     def _as_items(self, data: Any) -> Iterable[Any]:
@@ -79,8 +84,8 @@ class Reader:
             return [data]
         if isinstance(data, Iterator) and not isinstance(data, Dataset):
             raise SublaceError(
-                "The data are a one-shot iterator, such as a generator, and may be needed more "
-                "than once. Pass list(data), a Dataset or a DataLoader."
+                f"{self._name.capitalize()} are a one-shot iterator, such as a generator, and may "
+                "be needed more than once. Pass list(data), a Dataset or a DataLoader."
             )
         if type(data) is TensorDataset:
             return [list(data.tensors)]
@@ -93,8 +98,8 @@ class Reader:
         if isinstance(data, Iterable) and not isinstance(data, str):
             return data
         raise SublaceError(
-            f"The data are a {type(data).__name__}. Pass one batch (inputs, targets), a Dataset, "
-            "or a list or loader of batches."
+            f"{self._name.capitalize()} are a {type(data).__name__}. Pass one batch (inputs, "
+            "targets), a Dataset, or a list or loader of batches."
         )
 
     def _holds_batch(self, item: Any) -> bool:
@@ -108,7 +113,7 @@ class Reader:
         item = map_leaves(as_tensor, item)
         targets = None
         if self._arity is None:
-            inputs, targets = _split(item, number)
+            inputs, targets = _split(item, f"batch {number} of {self._name}")
             if isinstance(item, Mapping) and self._runner.network.forward is None:
                 inputs, targets = as_model_reads(self._runner.network.model, inputs, targets)
         else:
@@ -119,7 +124,7 @@ class Reader:
             if isinstance(leaf, list) or (isinstance(leaf, Tensor) and leaf.dim())
         )
         size = next(sizes, 1)
-        return Batch(inputs, targets, torch.full((size,), number))
+        return Batch(inputs, targets, torch.full((size,), number), self._name)
 
     def _without_targets(self, item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -132,31 +137,31 @@ class Reader:
         return self._without_targets(item[0]) if isinstance(item[0], Mapping) else item[0]
 
 
-def _split(item: Any, number: int) -> tuple[Any, Tensor]:
+def _split(item: Any, place: str) -> tuple[Any, Tensor]:
     if isinstance(item, Mapping) and "labels" in item:
         inputs = dict(item)
         targets = inputs.pop("labels")
     elif type(item) in (tuple, list) or (isinstance(item, tuple) and len(item) == 2):
         if len(item) != 2:
             raise SublaceError(
-                f"In batch {number} of the data there are {len(item)} items, not the two of "
+                f"In {place} there are {len(item)} items, not the two of "
                 "(inputs, targets). Group several inputs as ((first, second), targets)."
             )
         inputs, targets = (map_leaves(as_tensor, part) for part in item)
     else:
         raise SublaceError(
-            f"In batch {number} of the data there are no targets. A batch is a tuple (inputs, "
+            f"In {place} there are no targets. A batch is a tuple (inputs, "
             'targets) or a mapping with "labels", and a list at the top level holds batches.'
         )
     try:
         targets = torch.as_tensor(targets).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise SublaceError(
-            f"In batch {number} of the data the targets are not an array of numbers ({error})."
+            f"In {place} the targets are not an array of numbers ({error})."
         ) from error
     if targets.dim() == 0:
         raise SublaceError(
-            f"In batch {number} of the data the target is a single number, so this is an example "
+            f"In {place} the target is a single number, so this is an example "
             "and not a batch. Wrap a list of examples in a DataLoader."
         )
     return inputs, targets

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sublace import likelihoods, structures
+from sublace import likelihoods, structures, subspaces
 from sublace.curvature.record import Fit, Record
 from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError
@@ -32,7 +32,7 @@ def write(path: str | os.PathLike[str], fit: Fit, fingerprint: Fingerprint) -> N
     structure, subset = fit.structure, fit.structure.subset
     network = fit.linearisation.runner.network
     tensors = {f"structure/{name}": tensor for name, tensor in structure.tensors().items()}
-    tensors |= {f"subset/{p.name}": p.chosen for p in subset.parts if p.chosen is not None}
+    tensors |= {f"subset/{name}": tensor for name, tensor in subset.tensors().items()}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     header = {
         "format": FORMAT,
@@ -41,7 +41,12 @@ def write(path: str | os.PathLike[str], fit: Fit, fingerprint: Fingerprint) -> N
         "settings": structure.settings(),
         "subset": {
             "origin": subset.origin,
-            "parts": [{"name": p.name, "shape": p.shape, "offset": p.offset} for p in subset.parts],
+            "kind": subset.kind,
+            "settings": subset.settings(),
+            "parts": [
+                {"name": part.name, "shape": part.shape, "offset": part.offset}
+                for part in subset.support.parts
+            ],
         },
         "prior": {"precisions": structure.prior.precisions, "distances": structure.prior.distances},
         "likelihood": _describe(fit.likelihood),
@@ -120,24 +125,31 @@ def _rebuild(
     network: Network,
     likelihood: str | Likelihood | None,
 ) -> Fit:
-    parts = tuple(
-        Part(p["name"], tuple(p["shape"]), p["offset"], tensors.get(f"subset/{p['name']}"))
-        for p in header["subset"]["parts"]
-    )
-    subset = Subset(parts, header["subset"]["origin"])
+    subset = _subset(header["subset"], _under("subset/", tensors)).to(network.device)
     precisions, distances = header["prior"]["precisions"], header["prior"]["distances"]
     prior = Prior(tuple(precisions), tuple(subset.sizes), tuple(distances))
-    own = {
-        name.removeprefix("structure/"): tensor.to(network.device)
-        for name, tensor in tensors.items()
-        if name.startswith("structure/")
-    }
+    own = {name: t.to(network.device) for name, t in _under("structure/", tensors).items()}
     structure = structures.BY_NAME[header["structure"]].restore(
         subset, prior, own, header.get("settings")
     )
     record = Record(**header["record"] | {"curvature": Curvature(**header["record"]["curvature"])})
     linearisation = Linearisation(Runner(network), subset)
     return Fit(linearisation, _restore(header["likelihood"], likelihood), structure, record)
+
+
+def _under(folder: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(folder): t for name, t in tensors.items() if name.startswith(folder)}
+
+
+def _subset(saved: dict[str, Any], tensors: dict[str, Tensor]) -> Subset:
+    kind = saved.get("kind", "weights")
+    chosen = {} if kind == "eigenbasis" else tensors  # whose indices count rotated coordinates
+    parts = tuple(
+        Part(p["name"], tuple(p["shape"]), p["offset"], chosen.get(p["name"]))
+        for p in saved["parts"]
+    )
+    support = Subset(parts, saved["origin"])
+    return subspaces.KINDS[kind].restore(support, tensors, saved.get("settings"))
 
 
 def _describe(likelihood: Likelihood) -> dict[str, Any]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import accumulate
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sublace.errors import SublaceError
 from sublace.network import Network
+
+if TYPE_CHECKING:
+    from sublace.jacobians.jacobian import Jacobian
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +44,12 @@ class Part:
         return layer_of(self.name)
 
     def scatter(self, values: Tensor) -> Tensor:
-        """(chosen weight,) -> the parameter's shape, with zeros elsewhere."""
+        """(..., chosen weight) -> (..., *the parameter's shape), with zeros elsewhere."""
+        leading = values.shape[:-1]
         if self.chosen is not None:
-            zeros = values.new_zeros(math.prod(self.shape))
-            values = zeros.index_copy_(0, self.chosen.to(values.device), values)
-        return values.view(self.shape)
+            zeros = values.new_zeros(*leading, math.prod(self.shape))
+            values = zeros.index_copy_(-1, self.chosen.to(values.device), values)
+        return values.view((*leading, *self.shape))
 
     def gather(self, values: Tensor) -> Tensor:
         """(..., flattened parameter) -> (..., chosen weight)."""
@@ -53,10 +58,14 @@ class Part:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subset:
-    """The weights that a posterior is over, in the order of the model's parameters.
+    """The coordinates that a posterior is over: an orthonormal map Q into changes of the weights.
 
-    `select` returns one, and every function that takes `subset` accepts it.
+    They are single weights in the order of the model's parameters, coordinates in a Kronecker
+    eigenbasis, or any directions. `select` returns one, and every `subset` argument takes it.
     """
+
+    kind: ClassVar[str] = "weights"
+    unit: ClassVar[str] = "weights"
 
     parts: tuple[Part, ...]
     origin: str
@@ -66,17 +75,27 @@ class Subset:
         return sum(self.sizes)
 
     def __repr__(self) -> str:
-        return f"Subset({len(self):,} weights in {len(self.parts)} parameters, {self.origin})"
+        return f"Subset({len(self):,} {self.unit} in {len(self.names)} parameters, {self.origin})"
+
+    @property
+    def support(self) -> Subset:
+        """The single weights that the coordinates may change."""
+        return self
 
     @property
     def names(self) -> list[str]:
-        """The parameters that hold at least one chosen weight."""
-        return [part.name for part in self.parts]
+        """The parameters that hold those weights."""
+        return [part.name for part in self.support.parts]
 
     @property
     def sizes(self) -> list[int]:
-        """The number of chosen weights in each of those parameters."""
+        """The number of coordinates in each part."""
         return [part.size for part in self.parts]
+
+    @property
+    def members(self) -> list[list[str]]:
+        """The parameters that each part changes."""
+        return [[part.name] for part in self.parts]
 
     @property
     def indices(self) -> Tensor:
@@ -85,26 +104,75 @@ class Subset:
 
     @cached_property
     def spans(self) -> dict[str, slice]:
-        """Where each parameter's chosen weights lie among the subset's coordinates."""
+        """Where each part lies among the coordinates."""
         stops = accumulate(self.sizes)
         parts = zip(self.parts, stops, strict=True)
         return {part.name: slice(stop - part.size, stop) for part, stop in parts}
 
+    def lift(self, coordinates: Tensor) -> Tensor:
+        """Q: (..., coordinate) -> (..., weight of the support)"""
+        return coordinates
+
+    def project(self, weights: Tensor) -> Tensor:
+        """Q^T: (..., weight of the support) -> (..., coordinate)"""
+        return weights
+
+    def restrict(self, jacobian: Jacobian) -> Jacobian:
+        """J Q, for a Jacobian in the support."""
+        return jacobian
+
+    def take(self, indices: Tensor, origin: str) -> Subset:
+        """Some of the coordinates, by their ascending numbers."""
+        return Subset(tuple(self._parts_at(indices)), origin)
+
     def split(self, values: Tensor) -> dict[str, Tensor]:
-        """(..., coordinate) -> views of each parameter's (..., chosen weight)."""
+        """(..., coordinate) -> views of each part's (..., coordinate)."""
         return {name: values[..., span] for name, span in self.spans.items()}
 
+    def among_parts(self, indices: Tensor) -> Iterator[tuple[Part, Tensor]]:
+        """Ascending numbers of coordinates -> each part that has some, and their numbers in it."""
+        indices, starts = indices.cpu(), [span.start for span in self.spans.values()]
+        pieces = indices.tensor_split(torch.searchsorted(indices, torch.tensor(starts))[1:])
+        found = zip(self.parts, pieces, starts, strict=True)
+        return ((part, own - start) for part, own, start in found if len(own))
+
     def gather(self, weights: Mapping[str, Tensor]) -> Tensor:
-        """(coordinate,): the chosen ones among whole parameters."""
-        return torch.cat([part.gather(weights[part.name].flatten()) for part in self.parts])
+        """(coordinate,): those of whole parameters, in at least float32."""
+        flat = torch.cat([p.gather(weights[p.name].flatten()) for p in self.support.parts])
+        return self.project(flat.to(torch.promote_types(flat.dtype, torch.float32)))
 
     def displaced(self, weights: Mapping[str, Tensor], change: Tensor) -> dict[str, Tensor]:
         """The subset's parameters, with a (coordinate,) `change` added to their `weights`."""
-        result = {}
-        for part, step in zip(self.parts, change.split(self.sizes), strict=True):
+        result, support = {}, self.support
+        for part, step in zip(support.parts, self.lift(change).split(support.sizes), strict=True):
             weight = weights[part.name].detach()
             result[part.name] = weight + part.scatter(step.to(weight))
         return result
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a file needs to hold."""
+        return {part.name: part.chosen for part in self.parts if part.chosen is not None}
+
+    def settings(self) -> Any:
+        """What else it needs to hold besides the support's parts, as JSON."""
+        return None
+
+    @classmethod
+    def restore(cls, support: Subset, tensors: Mapping[str, Tensor], settings: Any) -> Subset:
+        return support
+
+    def to(self, device: torch.device) -> Subset:
+        """With its bases on that device. Indices stay on the CPU."""
+        tensors = self.tensors()
+        if all(t.device == device for t in tensors.values() if t.is_floating_point()):
+            return self
+        moved = {name: t.to(device) if t.is_floating_point() else t for name, t in tensors.items()}
+        return self.restore(self.support, moved, self.settings())
+
+    def _parts_at(self, indices: Tensor) -> Iterator[Part]:
+        for part, own in self.among_parts(indices):
+            chosen = own if part.chosen is None else part.chosen[own]
+            yield part if len(own) == part.size else replace(part, chosen=chosen)
 
 
 def layer_of(name: str) -> str:
@@ -133,22 +201,14 @@ def from_indices(network: Network, indices: Tensor, origin: str) -> Subset:
         )
     if len(repeated := indices[1:][indices[1:] == indices[:-1]]):
         raise SublaceError(f"The subset has the duplicate index {int(repeated[0])}. Give it once.")
-    starts = torch.searchsorted(indices, torch.tensor([part.offset for part in candidates]))
-    parts = [
-        part
-        if len(own) == part.size
-        else Part(part.name, part.shape, part.offset, own - part.offset)
-        for part, own in zip(candidates, indices.tensor_split(starts[1:]), strict=True)
-        if len(own)
-    ]
-    return _checked(network, parts, origin)
+    return _checked(network, Subset(tuple(candidates), origin).take(indices, origin).parts, origin)
 
 
 def rebound(network: Network, subset: Subset) -> Subset:
     """A subset that was chosen earlier, checked against this network's candidates."""
     candidates = {part.name: part for part in _parts(network)}
     parts = []
-    for part in subset.parts:
+    for part in subset.support.parts:
         found = candidates.get(part.name)
         if found is None or found.shape != part.shape:
             raise SublaceError(
@@ -156,7 +216,10 @@ def rebound(network: Network, subset: Subset) -> Subset:
                 "parameter of this model. Select the subset again for this model."
             )
         parts.append(Part(part.name, part.shape, found.offset, part.chosen))
-    return _checked(network, sorted(parts, key=lambda part: part.offset), subset.origin)
+    if subset.support is subset:
+        parts.sort(key=lambda part: part.offset)
+    support = _checked(network, parts, subset.origin)
+    return subset.restore(support, subset.tensors(), subset.settings()).to(network.device)
 
 
 def matching(network: Network, glob: str) -> set[str]:

@@ -66,10 +66,10 @@ class GramSum(Sum):
     stay far below the prior's precision. While that is unknown, all are in float64.
     """
 
-    reads_dense_rows = True
-
-    def __init__(self, passes: Passes) -> None:
-        size = len(passes.subset)
+    def __init__(self, passes: Passes, indices: Tensor | None = None) -> None:
+        """Of all coordinates, or of those with these ascending numbers."""
+        self._indices, self.reads_dense_rows = indices, indices is None
+        size = len(passes.subset if indices is None else indices)
         self._total = passes.zeros(size, size)
         # Enough rows for an efficient product, and few enough to round little.
         self._rows = passes.zeros(_ROWS_PER_PRODUCT, size, dtype=passes.problem.network.dtype)
@@ -79,7 +79,10 @@ class GramSum(Sum):
         self._squared_allowance = (_ROUNDING_ALLOWED * (passes.floor or 0)) ** 2
 
     def add(self, jacobian: Jacobian) -> None:
-        slabs = [(span, slab.flatten(0, 1)) for span, slab in jacobian.slabs()]
+        if self._indices is None:
+            slabs = [(span, slab.flatten(0, 1)) for span, slab in jacobian.slabs()]
+        else:
+            slabs = [(slice(None), jacobian.at(self._indices).flatten(0, 1))]
         count, done = len(slabs[0][1]), 0
         while done < count:
             step = min(count - done, len(self._rows) - self._filled)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sublace.curvature import dense, implicit, kronecker, low_rank
+from sublace.curvature import dense, implicit, kronecker, low_rank, remainder
 from sublace.curvature.passes import Passes, check_finite
 from sublace.curvature.record import Fit, Record
 from sublace.curvature.seeds import Curvature
@@ -14,7 +14,7 @@ from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Gaussian
 from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
 from sublace.problem import Problem
-from sublace.structures import Structure
+from sublace.structures import Implicit, Remainder, Structure
 from sublace.subsets import Subset
 
 _ALWAYS_FULL = 2048
@@ -45,42 +45,61 @@ def fit(
         structure, reasons["structure"] = _automatic(problem, subset, curvature)
     _check_combination(structure, curvature, rank)
     prior = make_prior(problem.network, subset, prior_precision, prior_mean)
-    tuning = prior_precision if isinstance(prior_precision, str) else None
+    passes = first_passes(problem, subset, curvature, prior, prior_precision, structure, rank)
+    gaussian: Structure
+    if structure == "implicit" and isinstance(prior_precision, str):
+        # Draws cannot change their prior afterwards.
+        gaussian = implicit.implicit(passes, prior, None, prior_groups(subset, prior_precision))
+    else:
+        gaussian = BUILDERS[structure](passes, prior, None)
+    return concluded(passes, gaussian, prior_precision, reasons)
 
+
+def first_passes(
+    problem: Problem,
+    subset: Subset,
+    curvature: Curvature,
+    prior: Prior,
+    prior_precision: PriorPrecision,
+    structure: str = "full",
+    rank: int | None = None,
+) -> Passes:
     # An unknown noise only scales the curvature, unless there are several columns to weigh.
     likelihood, noise_first, scale_known = problem.likelihood, False, True
     if isinstance(likelihood, Gaussian) and likelihood.noise is None:
         columns = likelihood.by_column(problem.sample_output).shape[1]
         noise_first = scale_known = columns > 1 or structure == "implicit"
-    floor = min(prior.precisions) if scale_known and not tuning else None
-    passes = Passes(
-        problem, Linearisation(problem.runner, subset), curvature, floor, rank, noise_first
-    )
+    floor = min(prior.precisions) if scale_known and not isinstance(prior_precision, str) else None
+    linearisation = Linearisation(problem.runner, subset)
+    return Passes(problem, linearisation, curvature, floor, rank, noise_first)
 
-    gaussian: Structure
-    if structure == "implicit" and tuning:  # draws cannot change their prior afterwards
-        gaussian = implicit.implicit(passes, prior, None, prior_groups(subset, tuning))
-    else:
-        gaussian = BUILDERS[structure](passes, prior, None)
+
+def concluded(
+    passes: Passes,
+    gaussian: Structure,
+    prior_precision: PriorPrecision,
+    reasons: dict[str, str] | None = None,
+) -> Fit:
+    """Settle the noise and the prior of the structure that the `passes` gave, and record it all."""
+    problem = passes.problem
+    tuning = prior_precision if isinstance(prior_precision, str) else None
     check_finite(*gaussian.tensors().values())
-    settled = settle(passes, gaussian, None if structure == "implicit" else tuning)
-
-    reasons |= settled.reasons
+    settled = settle(passes, gaussian, None if isinstance(gaussian, Implicit) else tuning)
+    reasons = (reasons or {}) | settled.reasons
     if tuning:
         reasons["prior"] = tuning_outcome(settled.structure.prior)
     if not any(tensor.any() for tensor in gaussian.tensors().values()):
         reasons["subset"] = "no training example depends on these weights, so choose others"
     if not problem.runner.divisible(problem.data.first):
         reasons["curvature"] = "in whole batches, which could not be cut or checked for mixing"
-    inputs, tally = problem.data.first.inputs, passes.tally
-    arity = len(inputs) if type(inputs) in (tuple, list) else 1
+    tally = passes.tally
     record = Record(
         tally.examples,
         settled.log_likelihood,
-        curvature,
+        passes.curvature,
         tally.treatments,
         reasons,
-        arity,
+        problem.data.first.arity,
         passes.notes,
     )
     return Fit(passes.linearisation, settled.likelihood, settled.structure, record)
@@ -91,7 +110,10 @@ def extend(earlier: Fit, problem: Problem, moved: bool) -> Fit:
     structure, record = earlier.structure, earlier.record
     linearisation = Linearisation(problem.runner, structure.subset)
     passes = Passes(problem, linearisation, record.curvature, min(structure.prior.precisions))
-    structure = BUILDERS[structure.name](passes, structure.prior, structure)
+    if isinstance(structure, Remainder):
+        structure = remainder.updated(passes, structure)
+    else:
+        structure = BUILDERS[structure.name](passes, structure.prior, structure)
     check_finite(*structure.tensors().values())
     tally = passes.tally
     before = None if moved else record.log_likelihood
@@ -120,13 +142,17 @@ def change_prior(earlier: Fit, prior_precision: PriorPrecision) -> Fit:
     return replace(earlier, structure=structure, record=replace(earlier.record, reasons=reasons))
 
 
+def full_fits(problem: Problem, subset: Subset) -> bool:
+    return len(subset) <= _ALWAYS_FULL or 32 * len(subset) ** 2 <= problem.budget
+
+
 def _automatic(problem: Problem, subset: Subset, curvature: Curvature) -> tuple[str, str]:
-    if len(subset) <= _ALWAYS_FULL or 32 * len(subset) ** 2 <= problem.budget:
+    if full_fits(problem, subset):
         return "full", "a full covariance fits the budget"
     reason = "a full covariance exceeds the budget"
     if curvature.kind == "hessian":
         return "low_rank", reason
-    if any(part.chosen is not None for part in subset.parts):
+    if subset.support is not subset or any(part.chosen is not None for part in subset.parts):
         return "diag", f"{reason}, and Kronecker blocks need whole parameters"
     return "kfac", reason
 

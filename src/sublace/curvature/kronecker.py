@@ -184,6 +184,11 @@ def _leading(block: Block, eigenvalues: Tensor, rank: int) -> tuple[Block, Tenso
 
 def _check_subset(passes: Passes) -> None:
     subset, needed = passes.subset, 0
+    if subset.support is not subset:
+        raise SublaceError(
+            f"A Kronecker structure needs whole parameters, and the subset holds {subset.unit}. "
+            'Use structure="full" or "diag".'
+        )
     for part in subset.parts:
         if part.chosen is not None:
             raise SublaceError(

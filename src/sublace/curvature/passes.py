@@ -23,7 +23,7 @@ from sublace.progress import tracked
 from sublace.subsets import Subset
 
 # More passes at a time would shrink the chunks, and gain nothing.
-_PASSES_AT_ONCE = 16
+PASSES_AT_ONCE = 16
 
 
 class Sum(ABC):
@@ -82,6 +82,8 @@ class Passes:
     rank: int | None = None
     noise_first: bool = False
     """Whether an unknown noise must be estimated before any curvature is taken."""
+    known: Likelihood | None = None
+    """The likelihood with its noise, if earlier passes have estimated that."""
     tally: Tally = field(default_factory=Tally)
     """Of the latest pass."""
     notes: list[str] = field(default_factory=list)
@@ -97,8 +99,8 @@ class Passes:
     def likelihood(self) -> Likelihood:
         """That of the passes. In it, a noise that is still unknown counts as one."""
         likelihood, problem = self.problem.likelihood, self.problem
-        if not self.noise_first:
-            return likelihood
+        if self.known or not self.noise_first:
+            return self.known or likelihood
         tally, runner = Tally(), problem.runner
         for chunk in runner.forward_chunks(self.batches("Noise"), problem.budget):
             tally.observe(likelihood, runner(chunk).to(problem.network.dtype), chunk)
@@ -108,7 +110,7 @@ class Passes:
     def batches(self, title: str) -> Iterator[Batch]:
         problem = self.problem
         data: Iterable[Batch] = tracked(
-            problem.data, title, problem.data.expected_examples, problem.progress
+            problem.batches(), title, problem.data.expected_examples, problem.progress
         )
         # Simulated targets are drawn in the order of the examples, which must then stay as it is.
         if self.curvature.kind != "mc_fisher":
@@ -122,14 +124,14 @@ class Passes:
         dense = any(total.reads_dense_rows for total in totals)
 
         def load(output: Tensor) -> Load:
-            return Load(min(curvature.passes(likelihood, output), _PASSES_AT_ONCE), dense, extra)
+            return Load(min(curvature.passes(likelihood, output), PASSES_AT_ONCE), dense, extra)
 
         # Seeded again, so that a loader which shuffles or augments repeats itself in each pass.
         with seeded(problem.network.device, problem.seed):
             for trace in self.linearisation.traces(self.batches("Curvature"), load, problem.budget):
                 output = trace.output
                 target = tally.observe(likelihood, output, trace.batch)
-                passes = min(trace.passes_that_fit(dense, problem.budget), _PASSES_AT_ONCE)
+                passes = min(trace.passes_that_fit(dense, problem.budget), PASSES_AT_ONCE)
                 for total in totals:
                     total.begin_chunk(trace.batch, likelihood.ignored(target))
                 for seeds in curvature.seeds(likelihood, output, target, passes, random):

@@ -6,7 +6,7 @@ from sublace.curvature.evidence import PRECISION_RANGE, NoiseModel, maximise_evi
 from sublace.curvature.passes import Passes
 from sublace.likelihoods import Gaussian, Likelihood
 from sublace.prior import Prior, PriorPrecision
-from sublace.structures import Full, Structure
+from sublace.structures import Full, Remainder, Structure
 from sublace.subsets import Subset
 
 # An approximate structure counts too many directions as determined by the data, and its evidence
@@ -39,7 +39,7 @@ def settle(passes: Passes, structure: Structure, tuning: str | None) -> Settled:
     if tuning:
         groups, exact = prior_groups(structure.subset, tuning), isinstance(structure, Full)
         prior = None
-        if exact or tuning != "auto":
+        if exact or tuning != "auto" or isinstance(structure, Remainder):
             noise = NoiseModel(residuals.count, residuals.misfit(levels), power)
             prior, factor = maximise_evidence(structure, groups, noise)
         if prior is not None and (exact or factor <= _MOST_INFLATION):

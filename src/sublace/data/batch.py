@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Batch:
     targets: Tensor | None
     origins: Tensor
     """(example,): the number of the user's batch that each example came from, for errors."""
+    source: str = "the data"
 
     def __len__(self) -> int:
         return self.origins.shape[0]
@@ -39,13 +40,13 @@ class Batch:
             return leaf[rows]
 
         targets = None if self.targets is None else self.targets[rows]
-        return Batch(map_leaves(cut, self.inputs), targets, self.origins[rows])
+        return Batch(map_leaves(cut, self.inputs), targets, self.origins[rows], self.source)
 
     def copy(self) -> Batch:
         def clone(leaf: Any) -> Any:
             return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
-        return Batch(map_leaves(clone, self.inputs), clone(self.targets), self.origins)
+        return replace(self, inputs=map_leaves(clone, self.inputs), targets=clone(self.targets))
 
     def has_rows(self, leaf: object) -> bool:
         """Whether an input looks as if it held one row for each example."""
@@ -67,6 +68,11 @@ class Batch:
 
         names = tuple(self.inputs) if isinstance(self.inputs, Mapping) else None
         return names, *map(describe, leaves((self.inputs, self.targets)))
+
+    @property
+    def arity(self) -> int:
+        """The number of positional arguments."""
+        return len(self.inputs) if type(self.inputs) in (tuple, list) else 1
 
     @property
     def joinable(self) -> bool:
@@ -93,7 +99,7 @@ class Batch:
             raise self.error(problem, example)
 
     def error(self, problem: str, example: int = 0) -> SublaceError:
-        return SublaceError(f"In batch {int(self.origins[example])} of the data, {problem}")
+        return SublaceError(f"In batch {int(self.origins[example])} of {self.source}, {problem}")
 
 
 def join(batches: Sequence[Batch]) -> Batch:
@@ -104,7 +110,7 @@ def join(batches: Sequence[Batch]) -> Batch:
     columns = zip(*(leaves((batch.inputs, batch.targets)) for batch in batches), strict=True)
     joined = (torch.cat(column) if first.has_rows(column[0]) else column[0] for column in columns)
     inputs, targets = map_leaves(lambda _: next(joined), (first.inputs, first.targets))
-    return Batch(inputs, targets, torch.cat([batch.origins for batch in batches]))
+    return Batch(inputs, targets, torch.cat([batch.origins for batch in batches]), first.source)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Regroups padded sequences by length, so that no time is spent on their padding."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,4 +56,4 @@ def _cut(batch: Batch, length: int) -> Batch:
     def cut(leaf: object) -> object:
         return leaf[:, :length] if isinstance(leaf, Tensor) and leaf.shape[:2] == padded else leaf
 
-    return Batch(map_leaves(cut, batch.inputs), batch.targets, batch.origins)
+    return replace(batch, inputs=map_leaves(cut, batch.inputs))

@@ -13,7 +13,7 @@ from torch import Tensor
 from sublace.data.batch import Batch
 from sublace.jacobians.biases import find_biases
 from sublace.jacobians.capture import NoFastPathError, find_sites
-from sublace.jacobians.factored import Factored, Piece
+from sublace.jacobians.factored import Piece, entries_of
 from sublace.jacobians.generic import generic_jacobians
 from sublace.jacobians.graph import Graph, output_shape, reentrant_checkpoint_error
 from sublace.jacobians.jacobian import Jacobian
@@ -50,7 +50,7 @@ class Linearisation:
         def size(batch: Batch) -> int:
             footprint = self.runner.footprint(batch)
             wanted, explicit = load(footprint.output), self._explicit_weights(batch)
-            row = len(self.subset) if wanted.dense else explicit
+            row = self.row_entries(wanted.dense, explicit)
             each_pass = (
                 footprint.activations + (4 * row + wanted.extra) * footprint.output.element_size()
             )
@@ -76,7 +76,7 @@ class Linearisation:
             graph.require_second_derivatives("A gradient in the inputs", "detach the inputs")
         sites, reasons = {}, {}
         with network.borrowed(names):
-            for part in self.subset.parts:
+            for part in self.subset.support.parts:
                 if part.name in graph.leaves:
                     try:
                         sites[part.name] = find_sites(graph, part.name, part.shape)
@@ -85,6 +85,13 @@ class Linearisation:
             with torch.no_grad():
                 plans = self._verifier.place(graph, sites) | reasons
         return Trace(self, batch, graph, plans)
+
+    def row_entries(self, dense: bool, explicit: int) -> int:
+        """How many numbers a row is written out as, if `explicit` weights have no factored form."""
+        if self.subset.support is self.subset:
+            return len(self.subset) if dense else explicit
+        written = (part.size for part in self.subset.parts if dense or part.chosen is not None)
+        return explicit + sum(written)
 
     def _explicit_weights(self, batch: Batch) -> int:
         """How many weights have no factored form. The first, small trace also runs the checks."""
@@ -115,7 +122,7 @@ class Trace:
 
     @cached_property
     def biases(self) -> dict[str, str]:
-        return find_biases(self.graph, self.linearisation.subset, self.plans)
+        return find_biases(self.graph, self.linearisation.subset.support, self.plans)
 
     @property
     def treatments(self) -> dict[str, str]:
@@ -131,36 +138,33 @@ class Trace:
     def explicit_weights(self) -> int:
         return sum(
             part.size
-            for part in self.linearisation.subset.parts
+            for part in self.linearisation.subset.support.parts
             if (plan := self.plans.get(part.name))
             and (isinstance(plan, str) or part.chosen is not None or plan[0][0].width is None)
         )
 
     def passes_that_fit(self, dense: bool, budget: int) -> int:
         output = self.output
-        row = len(self.linearisation.subset) if dense else self.explicit_weights
+        row = self.linearisation.row_entries(dense, self.explicit_weights)
         gradients = sum(torch.Size(output_shape(node)).numel() for node in self._nodes)
         entries = 2 * (gradients + output.numel()) + 4 * row * len(output)
         return max(1, budget // (entries * output.element_size()))
 
     def jacobian(self, seeds: Tensor) -> Jacobian:
         """The rows for (pass, example, *output) seeds."""
-        runner, subset = self.linearisation.runner, self.linearisation.subset
+        runner, subset = self.linearisation.runner, self.linearisation.subset.support
         gradients = self._gradients(seeds)
         pieces: dict[str, Piece] = {}
         for part in subset.parts:
             if isinstance(plan := self.plans.get(part.name), list):
                 own = [gradients[site.node] for site, _ in plan]
                 piece = assemble(plan, own, torch.Size(part.shape).numel())
-                if not isinstance(piece, Factored):
-                    piece = part.gather(piece)
-                elif part.chosen is not None:
-                    piece = piece.entries(part.chosen.to(seeds.device))
-                pieces[part.name] = piece
+                pieces[part.name] = entries_of(piece, part.chosen)
         if generic := [part for part in subset.parts if isinstance(self.plans.get(part.name), str)]:
             found = generic_jacobians(runner, self.batch, self.graph, generic, seeds)
             pieces |= {part.name: piece for part, piece in zip(generic, found, strict=True)}
-        return Jacobian(subset, pieces, seeds.new_empty(*seeds.shape[:2], 0), self.biases)
+        empty = seeds.new_empty(*seeds.shape[:2], 0)
+        return self.linearisation.subset.restrict(Jacobian(subset, pieces, empty, self.biases))
 
     @property
     def _nodes(self) -> list[object]:

@@ -166,6 +166,15 @@ def slabs(piece: Piece, entries: int | None = None) -> Iterator[tuple[slice, Ten
         yield span, piece[..., span]
 
 
+def entries_of(piece: Piece, chosen: Tensor | None) -> Piece:
+    """Those of its weights, written out, or with None the piece as it is."""
+    if chosen is None:
+        return piece
+    if isinstance(piece, Factored):
+        return piece.entries(chosen.to(piece.terms[0].device))
+    return piece[..., chosen.to(piece.device)]
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Of two temporaries, in the memory of the larger."""
     return left.mul_(right) if len(left) >= len(right) else right.mul_(left)

@@ -24,7 +24,10 @@ class Head:
 
 
 def find_head(trace: Trace) -> Head | None:
-    parts = {part.name: part for part in trace.linearisation.subset.parts}
+    subset = trace.linearisation.subset
+    if subset.support is not subset:
+        return None
+    parts = {part.name: part for part in subset.parts}
     weight = next(iter(trace.biases or parts))
     bias, plan = trace.biases.get(weight), trace.plans.get(weight)
     if parts.keys() - {weight, bias} or not isinstance(plan, list) or len(plan) > 1:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sublace.jacobians import products
-from sublace.jacobians.factored import Piece, slabs
+from sublace.jacobians.factored import Piece, entries_of, slabs
 from sublace.subsets import Subset
 
 
@@ -55,6 +55,13 @@ class Jacobian:
     def dense(self) -> Tensor:
         """(pass, example, coordinate)"""
         return _concatenated(self.slabs())
+
+    def at(self, indices: Tensor) -> Tensor:
+        """(pass, example, index), for the ascending numbers of some coordinates."""
+        found = [self.empty]
+        for part, own in self.subset.among_parts(indices):
+            found += (slab for _, slab in slabs(entries_of(self._piece(part.name), own)))
+        return torch.cat(found, dim=-1)
 
     def times(self, vectors: Tensor) -> Tensor:
         """(vector, coordinate) -> (vector, pass, example)"""

@@ -27,7 +27,7 @@ class Tangents:
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             self.graph = Graph(runner(batch, subset.names), runner.network.parameters)
         self.output = self.graph.output.detach().to(runner.network.dtype)
-        self._used = [part for part in subset.parts if part.name in self.graph.leaves]
+        self._used = [part for part in subset.support.parts if part.name in self.graph.leaves]
         self._cotangent: Tensor | None = None
         self._pulled: Sequence[Tensor] = ()
         self._exact = True
@@ -65,12 +65,12 @@ class Tangents:
             yield self.flattened(self._backward(first, edges, direction) if edges else ())
 
     def flattened(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        flat = self.output.new_zeros(len(self._subset))
-        pieces = self._subset.split(flat)
+        flat = self.output.new_zeros(len(self._subset.support))
+        pieces = self._subset.support.split(flat)
         for part, gradient in zip(self._used, gradients, strict=True):
             if gradient is not None:
                 pieces[part.name].copy_(part.gather(gradient.detach().to_dense().flatten()))
-        return flat
+        return self._subset.project(flat)
 
     def _by_transposing(self, direction: Tensor) -> Tensor | None:
         unchecked = self._cotangent is None
@@ -95,7 +95,7 @@ class Tangents:
     def _backward(
         self, roots: Sequence[Tensor], ends: Sequence[Tensor | GradientEdge], direction: Tensor
     ) -> Sequence[Tensor | None]:
-        steps = self._subset.split(direction)
+        steps = self._subset.support.split(self._subset.lift(direction))
         live = [
             (root, part.scatter(steps[part.name]).to(root.dtype))
             for part, root in zip(self._used, roots, strict=True)

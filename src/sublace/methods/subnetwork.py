@@ -1,20 +1,24 @@
 """Subnetwork inference (Daxberger et al. 2021): choose weights, then give them a full posterior."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from sublace.curvature.fit import fit
+from sublace.curvature.dense import full
+from sublace.curvature.fit import concluded
+from sublace.curvature.record import Fit
 from sublace.curvature.seeds import Curvature
-from sublace.errors import positive_integer
+from sublace.errors import SublaceError, positive_integer
 from sublace.likelihoods import Likelihood
 from sublace.network import Forward
 from sublace.posterior import Posterior
 from sublace.prior import PriorMean, PriorPrecision
 from sublace.problem import posed
-from sublace.selection import choose
-from sublace.selection.request import Request
-from sublace.subsets import Subset
+from sublace.selection import RuleLike, choose, origin
+from sublace.selection.core import with_remainder
+from sublace.selection.request import Choice, Request
+from sublace.subsets import Subset, rebound
 
 
 def select(
@@ -23,7 +27,9 @@ def select(
     likelihood: str | Likelihood,
     *,
     size: int,
-    rule: str = "magnitude",
+    rule: RuleLike = "predictive",
+    reference: Any = None,
+    validation: Any = None,
     curvature: str = "auto",
     fisher_samples: int = 1,
     prior_precision: PriorPrecision = "auto",
@@ -33,19 +39,26 @@ def select(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Subset:
-    """Choose `size` of the trainable weights, or all of them if there are no more.
+    """Choose `size` coordinates, or all the trainable weights if there are no more.
 
     Args:
-        size: How many weights to choose.
-        rule: `"magnitude"` for the largest weights, `"variance"` for the largest variances under
-            a diagonal Laplace posterior, or `"random"`.
+        size: How many to choose.
+        rule: `"predictive"` or `"optimal"`, which keep predictive variance; the Wasserstein rules
+            `"variance"`, `"kfac_variance"`, `"kfe"` and `"learned"`; the pruning rules `"obd"`,
+            `"obs"` and `"eigendamage"`; the baselines `"magnitude"`, `"gradient"` and `"random"`;
+            or a function from a `Request` to a score for each weight, of which the largest win.
+        reference: Unlabelled inputs like those that will be predicted, in any form that `predict`
+            takes. Left out, they are sampled from `validation` and `data`, with points in between.
 
-    The other arguments are those of `laplace`, and matter to rules that look at the data.
+    The other arguments are those of `laplace`. A prior that is to be tuned is the evidence's here.
     """
     size = positive_integer("size", size)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    with posed(
+        model, data, likelihood, forward, memory, seed, progress, validation, reference, True
+    ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
-        return choose(Request(problem, size, kind, prior_precision, prior_mean), rule)
+        request = Request(problem, size, kind, prior_precision, prior_mean)
+        return _chosen(request, choose(request, rule), rule)
 
 
 def subnetwork(
@@ -54,7 +67,10 @@ def subnetwork(
     likelihood: str | Likelihood,
     *,
     size: int = 1000,
-    rule: str = "magnitude",
+    rule: RuleLike = "predictive",
+    remainder: bool = True,
+    reference: Any = None,
+    validation: Any = None,
     curvature: str = "auto",
     fisher_samples: int = 1,
     prior_precision: PriorPrecision = "auto",
@@ -64,13 +80,47 @@ def subnetwork(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """A full-covariance Laplace posterior over `size` chosen weights, with the others held fixed.
+    """A Laplace posterior with a full covariance over a core of `size` chosen coordinates.
 
-    It is `select` followed by `laplace(..., structure="full")`, and takes their arguments.
+    A model of no more weights than that gets the full posterior.
+
+    Args:
+        remainder: Whether all other coordinates are random too, and independent given the core.
+            Without it they stay at their trained values, as in `laplace(subset=select(...))`.
+            The rule `"optimal"` has no remainder.
+
+    The other arguments are those of `select` and `laplace`.
     """
-    size = positive_integer("size", size)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    remainder = remainder and rule != "optimal"
+    size = size if remainder and size == 0 else positive_integer("size", size)
+    with posed(
+        model, data, likelihood, forward, memory, seed, progress, validation, reference, True
+    ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
-        subset = choose(Request(problem, size, kind, prior_precision, prior_mean), rule)
-        fitted = fit(problem, subset, "full", kind, prior_precision, prior_mean)
+        remainder = remainder and size < len(problem.subset("all"))
+        if remainder and kind.kind == "hessian":
+            raise SublaceError(
+                'curvature="hessian" does not go with the remainder, which needs a sum of outer '
+                'products. Use remainder=False, or curvature="ggn".'
+            )
+        request = Request(problem, size, kind, prior_precision, prior_mean, remainder)
+        fitted = _fit(request, choose(request, rule), rule)
+        del request
         return Posterior._around(fitted)
+
+
+def _chosen(request: Request, choice: Choice, rule: RuleLike) -> Subset:
+    if len(choice.indices) == len(request.candidates):
+        return request.candidates
+    return rebound(request.problem.network, choice.frame.take(choice.indices, origin(rule)))
+
+
+def _fit(request: Request, choice: Choice, rule: RuleLike) -> Fit:
+    if request.remainder:
+        passes, structure = with_remainder(request, choice)
+        fitted = concluded(passes, structure, request.prior_precision)
+        reasons = fitted.record.reasons | {"structure": f"the core is {origin(rule)}"}
+        return replace(fitted, record=replace(fitted.record, reasons=reasons))
+    subset = _chosen(request, choice, rule)
+    passes = request.passes(subset)
+    return concluded(passes, full(passes, request.prior_in(subset), None), request.prior_precision)

@@ -1,19 +1,59 @@
-"""Rules that choose which weights to be uncertain about."""
+"""Rules that choose which coordinates to be uncertain about."""
 
-from sublace.errors import one_of
-from sublace.selection import baselines, wasserstein
-from sublace.selection.request import Request, Rule
-from sublace.subsets import Subset, from_indices
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sublace.errors import SublaceError, one_of
+from sublace.selection import baselines, learned, optimal, predictive, saliency, wasserstein
+from sublace.selection.request import Choice, Request, Rule
 
 RULES: dict[str, Rule] = {
+    "predictive": predictive.predictive,
+    "optimal": optimal.optimal,
     "variance": wasserstein.variance,
+    "kfac_variance": wasserstein.kfac_variance,
+    "kfe": wasserstein.kfe,
+    "learned": learned.learned,
+    "obd": saliency.obd,
+    "obs": saliency.obs,
+    "eigendamage": saliency.eigendamage,
     "magnitude": baselines.magnitude,
+    "gradient": baselines.gradient,
     "random": baselines.random,
 }
 
+RuleLike = str | Callable[[Request], Tensor]
 
-def choose(request: Request, rule: str) -> Subset:
-    pick = RULES[one_of("rule", rule, RULES)]
+
+def choose(request: Request, rule: RuleLike) -> Choice:
+    if not callable(rule):
+        one_of("rule", rule, RULES)
     if request.size >= len(request.candidates):
-        return request.candidates
-    return from_indices(request.problem.network, pick(request), f'chosen by "{rule}"')
+        return Choice(request.candidates, torch.arange(len(request.candidates)))
+    if isinstance(rule, str):
+        return RULES[rule](request)
+    with torch.enable_grad():
+        answer = rule(request)
+    return _from_user(request, answer)
+
+
+def origin(rule: RuleLike) -> str:
+    return f'chosen by "{rule if isinstance(rule, str) else getattr(rule, "__name__", rule)}"'
+
+
+def _from_user(request: Request, answer: object) -> Choice:
+    count = len(request.candidates)
+    if isinstance(answer, Tensor) and answer.is_floating_point():
+        if answer.shape == (count,) and not answer.isnan().any():
+            return request.best(answer.detach())
+    elif isinstance(answer, Tensor) and answer.shape == (request.size,):
+        return Choice(request.candidates, request.problem.subset(answer).indices)
+    found = type(answer).__name__
+    if isinstance(answer, Tensor):
+        found = f"{answer.dtype} tensor of shape {tuple(answer.shape)}"
+    raise SublaceError(
+        f"The rule returned a {found}. It must return a score, not NaN, for each of the {count:,} "
+        f"weights, or the {request.size:,} integer indices of those that it chooses."
+    )

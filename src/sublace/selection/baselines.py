@@ -1,19 +1,23 @@
-"""Rules that need no data."""
+"""Rules that know nothing of the posterior."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from sublace.selection.request import Request
+from sublace.selection.request import Choice, Request
 
 
-def magnitude(request: Request) -> Tensor:
+def magnitude(request: Request) -> Choice:
     """The weights of the largest absolute value."""
-    weights = request.problem.network.candidates.values()
-    return request.best(torch.cat([weight.detach().flatten() for weight in weights]).abs_())
+    return request.best(request.weights.abs_())
 
 
-def random(request: Request) -> Tensor:
+def random(request: Request) -> Choice:
     """Uniformly, without replacement."""
     generator = np.random.default_rng(request.problem.seed)
-    return torch.from_numpy(generator.choice(len(request.candidates), request.size, replace=False))
+    indices = generator.choice(len(request.candidates), request.size, replace=False)
+    return Choice(request.candidates, torch.from_numpy(np.sort(indices)))
+
+
+def gradient(request: Request) -> Choice:
+    """The largest mean squared gradient of the outputs (Raha et al. 2026)."""
+    return request.best(request.squared_gradients)

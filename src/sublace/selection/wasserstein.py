@@ -1,27 +1,22 @@
-"""Rules that keep the subnetwork's posterior near the full one in Wasserstein distance."""
+"""Rules that keep the subnetwork's posterior near the full one in Wasserstein distance.
 
-from torch import Tensor
+Where the full posterior is diagonal, the squared distance is the sum of the variances left out.
+"""
 
-from sublace.curvature.fit import fit
-from sublace.selection.request import Request
-from sublace.structures import Diagonal
+from sublace.selection.request import Choice, Request
 
 
-def variance(request: Request) -> Tensor:
-    """The largest marginal variances under a diagonal Laplace posterior (Daxberger et al. 2021).
+def variance(request: Request) -> Choice:
+    """The largest variances under a diagonal Laplace posterior (Daxberger et al. 2021)."""
+    return request.best(request.precisions.neg_())
 
-    If both posteriors were diagonal, the squared distance would be the sum of the variances that
-    are left out. It costs one pass over the data.
-    """
-    diagonal = fit(
-        request.problem,
-        request.candidates,
-        "diag",
-        request.curvature,
-        request.prior_precision,
-        request.prior_mean,
-    ).structure
-    # Ranked in float64, where a curvature far below the prior still tells two weights apart.
-    assert isinstance(diagonal, Diagonal)
-    curvature = diagonal.curvature.double()
-    return request.best(curvature.add(diagonal.prior.diagonal(curvature)).neg_())
+
+def kfac_variance(request: Request) -> Choice:
+    """The largest marginal variances under KFAC."""
+    return request.best(request.kfac_variances)
+
+
+def kfe(request: Request) -> Choice:
+    """The eigenbasis coordinates of the largest variance. KFAC is diagonal there."""
+    frame = request.eigenbasis
+    return request.best(request.precisions_in(frame).neg_(), frame)

@@ -7,6 +7,7 @@ from sublace.structures.implicit import Implicit
 from sublace.structures.inf import Inf
 from sublace.structures.kronecker import Ekfac, Kfac
 from sublace.structures.low_rank import LowRank
+from sublace.structures.remainder import Remainder
 
 __all__ = [
     "BY_NAME",
@@ -17,8 +18,9 @@ __all__ = [
     "Inf",
     "Kfac",
     "LowRank",
+    "Remainder",
     "Structure",
 ]
 
-_KINDS: list[type[Structure]] = [Full, Diagonal, Kfac, Ekfac, Inf, LowRank, Implicit]
+_KINDS: list[type[Structure]] = [Full, Diagonal, Kfac, Ekfac, Inf, LowRank, Implicit, Remainder]
 BY_NAME = {kind.name: kind for kind in _KINDS}

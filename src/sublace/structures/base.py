@@ -100,6 +100,12 @@ class Structure(ABC):
         )
         return sum(grams, next(grams)).to(jacobian.empty.dtype)
 
+    def solve(self, vectors: Tensor) -> Tensor:
+        """P^-1 times each (vector, coordinate) row, in their dtype."""
+        rows = Jacobian.from_rows(self.subset, vectors[:, None].to(self.like.dtype))
+        whitened = torch.cat(list(self.whiten(rows, self.columns)), dim=-1)[:, 0]
+        return self.colour(whitened).to(vectors.dtype)
+
     def head_variances(self, head: Head) -> HeadVariances | None:
         """The closed form for an output layer of any width, if there is one."""
         return None
@@ -131,6 +137,9 @@ class Structure(ABC):
         memory.require(32 * size**2, device, what, "Choose a smaller subset.")
         return self.times(torch.eye(size, dtype=torch.float64, device=device))
 
+    def describe(self) -> str:
+        return self.name
+
     def blocks(self) -> dict[str, str]:
         """How each parameter's curvature is kept, in words, where that differs between them."""
         return {}
@@ -143,7 +152,7 @@ class Structure(ABC):
         if self.like.device == device:
             return self
         moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
-        return self.restore(self.subset, self.prior, moved, self.settings())
+        return self.restore(self.subset.to(device), self.prior, moved, self.settings())
 
 
 def scaled(curvature: Tensor, scale: float) -> Tensor:

@@ -59,7 +59,8 @@ class Full(Structure):
         return values.clamp(min=0)
 
     def dense(self) -> Tensor:
-        return self._precision(self._factorisation[1])
+        prior = self.prior.diagonal(self.curvature)
+        return _precision(self.curvature, prior, self._factorisation[1])
 
     def tensors(self) -> dict[str, Tensor]:
         return {"curvature": self.curvature}
@@ -71,12 +72,7 @@ class Full(Structure):
         return cls(subset, prior, tensors["curvature"])
 
     def notes(self) -> list[str]:
-        if jitter := self._factorisation[1]:
-            return [
-                f"The prior is too weak to outweigh rounding, so a jitter of {jitter:.0e} times "
-                "the diagonal was added to the precision."
-            ]
-        return []
+        return jitter_notes(self._factorisation[1])
 
     @property
     def _factor(self) -> Tensor:
@@ -89,14 +85,27 @@ class Full(Structure):
 
     @derived
     def _factorisation(self) -> tuple[Tensor, float]:
-        """The Cholesky factor L, and the jitter that it took."""
-        for jitter in (0.0, 1e-14, 1e-12, 1e-10, 1e-8, 1e-6):
-            factor, failed = torch.linalg.cholesky_ex(self._precision(jitter))
-            if not failed:
-                return factor, jitter
-        raise SublaceError("The precision is not positive definite. Raise prior_precision.")
+        return factorised(self.curvature, self.prior.diagonal(self.curvature))
 
-    def _precision(self, jitter: float) -> Tensor:
-        precision = self.curvature.clone()
-        precision.diagonal().mul_(1 + jitter).add_(self.prior.diagonal(precision))
-        return precision
+
+def factorised(curvature: Tensor, prior: Tensor) -> tuple[Tensor, float]:
+    """The Cholesky factor of the precision, and the jitter that it took."""
+    for jitter in (0.0, 1e-14, 1e-12, 1e-10, 1e-8, 1e-6):
+        factor, failed = torch.linalg.cholesky_ex(_precision(curvature, prior, jitter))
+        if not failed:
+            return factor, jitter
+    raise SublaceError("The precision is not positive definite. Raise prior_precision.")
+
+
+def jitter_notes(jitter: float) -> list[str]:
+    note = (
+        f"The prior is too weak to outweigh rounding, so a jitter of {jitter:.0e} times the "
+        "diagonal was added to the precision."
+    )
+    return [note] if jitter else []
+
+
+def _precision(curvature: Tensor, prior: Tensor, jitter: float) -> Tensor:
+    precision = curvature.clone()
+    precision.diagonal().mul_(1 + jitter).add_(prior)
+    return precision

@@ -6,8 +6,9 @@ eigenvalues, which is exact, and not to the factors.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import astuple, dataclass, replace
+from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -134,6 +135,18 @@ class Kfac(Layered):
         return self._flattened(
             layer.unrotate(layer.rotate(matrix) * values) + self._by_name[layer.weight] * matrix
             for layer, matrix, values in parts
+        )
+
+    def over(self, names: Collection[str]) -> Self:
+        """Only the blocks that hold those parameters."""
+        kept = [n for n, layer in enumerate(self.layers) if set(layer.names) & set(names)]
+        held = {name for number in kept for name in self.layers[number].names}
+        inside = [name in held for name in self.subset.names]
+        return type(self)(
+            Subset(tuple(compress(self.subset.parts, inside)), self.subset.origin),
+            Prior(*(tuple(compress(column, inside)) for column in astuple(self.prior))),
+            tuple(self.layers[number] for number in kept),
+            tuple(self.eigenvalues[number] for number in kept),
         )
 
     def log_det(self) -> float:

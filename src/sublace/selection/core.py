@@ -1,0 +1,36 @@
+"""Gives a chosen core its remainder."""
+
+import torch
+
+from sublace.curvature.passes import Passes
+from sublace.curvature.remainder import BYTES_PER_ENTRY, coupled_to
+from sublace.selection.predictive import shortlist
+from sublace.selection.request import Choice, Request
+from sublace.structures import Remainder
+
+_COUPLED = 4096
+# Coupling every coordinate may take this many multiply-adds over the training data.
+_LITTLE_WORK = 2**38
+
+
+def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Remainder]:
+    """All coordinates are coupled to the core where that is cheap, and otherwise the next best."""
+    problem, frame = request.problem, choice.frame
+    core = choice.indices.to(problem.network.device)
+    others = len(frame) - len(core)
+    if choice.measured and len(choice.measured[1].coupled) == others:
+        return choice.measured
+    affordable = problem.budget // (BYTES_PER_ENTRY * max(1, len(core))) - len(core)
+    examples = problem.data.expected_examples or sum(map(len, problem.data))
+    rows = examples * request.curvature.passes(problem.likelihood, problem.sample_output)
+    if not len(core):
+        coupled = core
+    elif others <= affordable and (others <= _COUPLED or rows * len(core) * others <= _LITTLE_WORK):
+        outside = torch.ones(len(frame), dtype=torch.bool, device=core.device)
+        coupled = outside.index_fill_(0, core, False).nonzero()[:, 0]
+    elif choice.measured:
+        return choice.measured
+    else:
+        coupled = shortlist(request, frame, max(0, min(_COUPLED, affordable)), besides=core)
+    passes = request.passes(frame)
+    return passes, coupled_to(passes, request.prior_in(frame), core, coupled)
