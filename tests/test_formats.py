@@ -25,6 +25,9 @@ FIXTURES = {
     "format-1-inf": {"structure": "inf", "rank": 6},
     "format-1-low_rank": {"structure": "low_rank", "rank": 4},
     "format-1-implicit": {"structure": "implicit", "rank": 8},
+    "format-1-remainder": {"size": 5, "validation": 7},
+    "format-1-eigenbasis": {"size": 5, "remainder": False, "likelihood": "gaussian"},
+    "format-1-subspace": {"size": 3, "rule": "optimal"},
 }
 
 
@@ -42,11 +45,14 @@ def network():
 
 def fit(likelihood="categorical", **options):
     targets = torch.arange(12) % 3 if likelihood == "categorical" else wave(12, 3)
-    return sublace.laplace(network(), (wave(12, 2), targets), likelihood, **options)
+    if count := options.get("validation"):
+        options["validation"] = wave(count, 2) / 2, targets[:count]
+    method = sublace.subnetwork if "size" in options else sublace.laplace
+    return method(network(), (wave(12, 2), targets), likelihood, **options)
 
 
 def answers(posterior):
-    prediction = posterior.predict(2 * wave(2, 2))
+    prediction = posterior.predict(2 * wave(2, 2), link="centred_probit")
     return torch.cat([prediction.output_var.flatten(), prediction.total.flatten()]).tolist()
 
 

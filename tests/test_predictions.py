@@ -73,7 +73,9 @@ def test_the_classical_probit(name, dim, structure):
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 @pytest.mark.parametrize("link", ["auto", "centred_probit"])
 @pytest.mark.parametrize(("name", "dim"), CLASSIFIERS)
-def test_the_centred_probit_is_the_default(name, dim, link, subset, structure):
+def test_the_default_probit_shares_the_variance_of_centred_logits(
+    name, dim, link, subset, structure
+):
     case = zoo.build(name)
     posterior = case.fit(structure=structure, subset=subset)
     indices = posterior.subset.indices
@@ -84,6 +86,7 @@ def test_the_centred_probit_is_the_default(name, dim, link, subset, structure):
 
     linear = oracle.linearise(case.model, case.test_inputs, centred).columns(indices)
     variance = oracle.output_variance(linear, case.precision(structure, indices))
+    variance = variance.mean(dim, keepdim=True) if link == "auto" else variance
     probs = posterior.predict(case.test_inputs, link=link).probs
     oracle.assert_exact(probs, probit(linear.outputs, variance).softmax(dim))
 
@@ -151,7 +154,7 @@ def test_the_monte_carlo_link_depends_on_the_seed_alone(name, structure):
     assert not torch.allclose(probs(seed=1), probs())
 
 
-@pytest.mark.parametrize("link", ["centred_probit", "probit", "mc"])
+@pytest.mark.parametrize("link", ["shared_probit", "centred_probit", "probit", "mc"])
 @pytest.mark.parametrize(("name", "dim"), [*CLASSIFIERS, ("multilabel", None)])
 def test_the_entropy_splits_into_two_parts(name, dim, link):
     case = zoo.build(name)
@@ -164,7 +167,7 @@ def test_the_entropy_splits_into_two_parts(name, dim, link):
     assert prediction.epistemic.mean() > 0.01
 
 
-@pytest.mark.parametrize("link", ["centred_probit", "probit", "mc"])
+@pytest.mark.parametrize("link", ["shared_probit", "centred_probit", "probit", "mc"])
 def test_a_tight_prior_gives_back_the_network(link):
     case = zoo.build("classifier")
     prediction = case.fit(prior_precision=1e14).predict(case.test_inputs, link=link)

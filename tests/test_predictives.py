@@ -22,11 +22,11 @@ def pushed(linear, changes):
     return dense.joint(linear, changes.T @ changes / len(changes))
 
 
-def centred_probit(linear, covariance, dim):
+def shared_probit(linear, covariance, dim):
     logits = linear.outputs.movedim(dim, -1)
     rows = linear.jacobians.view(*linear.outputs.shape, -1).movedim(dim % logits.dim(), -2)
     rows = rows - rows.mean(-2, keepdim=True)
-    scale = (1 + math.pi / 8 * (rows @ covariance * rows).sum(-1)).rsqrt()
+    scale = (1 + math.pi / 8 * (rows @ covariance * rows).sum(-1).mean(-1, True)).rsqrt()
     return ((logits - logits.mean(-1, keepdim=True)) * scale).softmax(-1).movedim(-1, dim)
 
 
@@ -224,7 +224,7 @@ def test_more_than_32_outputs(name, structure):
         prediction = posterior.predict(case.test_inputs)
         oracle.assert_exact(prediction.output_var, dense.variance(test, covariance))
         if likelihood == "categorical":
-            oracle.assert_exact(prediction.probs, centred_probit(test, covariance, dim))
+            oracle.assert_exact(prediction.probs, shared_probit(test, covariance, dim))
 
 
 @pytest.mark.parametrize("structure", ["diag", "kfac", "ekfac"])
@@ -305,7 +305,7 @@ def test_gradients_in_the_inputs_of_any_model_are_right_or_refused(name, unchang
             assert name in NO_SECOND_DERIVATIVE
 
 
-@pytest.mark.parametrize("link", ["centred_probit", "probit", "bridge"])
+@pytest.mark.parametrize("link", ["shared_probit", "centred_probit", "probit", "bridge"])
 @pytest.mark.parametrize("wide", [False, True])
 def test_gradients_of_probabilities(wide, link):
     case = zoo.make_case(WIDE["classes"][0]) if wide else zoo.build("classifier")

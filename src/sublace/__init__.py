@@ -6,6 +6,7 @@ from sublace.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedasti
 from sublace.methods.laplace import laplace
 from sublace.methods.prune import prune
 from sublace.methods.subnetwork import select, subnetwork
+from sublace.methods.train import train
 from sublace.metrics import evaluate
 from sublace.posterior import Posterior, load
 from sublace.predictive.prediction import Prediction
@@ -30,4 +31,5 @@ __all__ = [
     "prune",
     "select",
     "subnetwork",
+    "train",
 ]

@@ -27,6 +27,7 @@ def wasserstein_distance(subset: Subset, posterior: Posterior) -> float:
 
     Its square is tr C + tr P_SS^-1 - 2 tr (P_SS^-1/2 C_SS P_SS^-1/2)^1/2, for the covariance C.
     """
+    _check(subset, posterior)
     with posterior._in_use(0) as fit:
         precision = restricted(fit.structure, subset)
         factor = factorised(precision, precision.new_zeros(()))[0]
@@ -43,6 +44,9 @@ def kept_variance(subset: Subset, posterior: Posterior, inputs: Any, **options: 
 
     The `options` are for `Posterior.predict`.
     """
+    _check(subset, posterior)
+    if not len(subset):
+        return 0.0
     with posterior._in_use(0) as fit:
         least, runner = min(fit.structure.prior.precisions), fit.linearisation.runner
         curvature = restricted(fit.structure, subset)
@@ -58,11 +62,14 @@ def kept_variance(subset: Subset, posterior: Posterior, inputs: Any, **options: 
         each.predict(inputs, **options).output_var.double().sum()
         for each in (replace(posterior, _fit=fit), posterior)
     )
+    if not total:
+        raise SublaceError("The posterior has no variance on these inputs. Pass others.")
     return float(kept / total)
 
 
 def layer_spread(subset: Subset) -> dict[str, float]:
     """The number of coordinates in each module. A direction counts by its squared length there."""
+    _check(subset)
     counts: dict[str, float] = defaultdict(float)
     if all(len(set(map(layer_of, names))) == 1 for names in subset.members):
         for names, size in zip(subset.members, subset.sizes, strict=True):
@@ -77,6 +84,10 @@ def layer_spread(subset: Subset) -> dict[str, float]:
 
 def overlap(first: Subset, second: Subset) -> float:
     """The share of the smaller subset that lies in the other: |Q_1^T Q_2|^2 / min(k_1, k_2)."""
+    _check(first)
+    _check(second)
+    if not (len(first) and len(second)):
+        return 0.0
     shapes = {part.name: part.shape for part in first.support.parts}
     for part in second.support.parts:
         if shapes.get(part.name, part.shape) != part.shape:
@@ -96,3 +107,12 @@ def overlap(first: Subset, second: Subset) -> float:
         for some, vectors in axes(small, weights, torch.float64, cpu)
     )
     return sum(float(each.square().sum()) for each in projections) / len(small)
+
+
+def _check(subset: object, *posteriors: object) -> None:
+    for value, kind in ((subset, Subset), *((each, Posterior) for each in posteriors)):
+        if not isinstance(value, kind):
+            raise SublaceError(
+                f"A {type(value).__name__} was given in place of a {kind.__name__}. The subset "
+                "comes first, from sublace.select or a posterior's .core."
+            )

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 import torch
+
+from sublace.errors import SublaceError
 
 
 @contextmanager
@@ -25,6 +28,9 @@ def isolated(device: torch.device, seed: int = 0) -> Iterator[None]:
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the global generators of the CPU and `device`, and put them back afterwards."""
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise SublaceError(f"seed must be a non-negative integer, not {seed!r}.")
+    seed = int(seed)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

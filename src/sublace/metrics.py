@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sublace.errors import SublaceError
+from sublace.curvature.passes import check_observed
 from sublace.likelihoods.classification import Bernoulli, Classification
 from sublace.posterior import Posterior
 from sublace.predictive.classification import ClassPrediction
@@ -51,8 +51,7 @@ def evaluate(
             sums.update({name: float(score.double().sum()) for name, score in scores.items()})
             sums.update(observations=likelihood.observations(target))
             gaps = gaps + chunk_gaps.cpu()
-    if not sums["observations"]:
-        raise SublaceError("Every label in the data is ignore_index. Pass some that are observed.")
+    check_observed(sums["observations"])
     count = sums["count"]
     metrics = {"log_likelihood": sums["log_likelihood"] / sums["observations"]}
     if isinstance(likelihood, Classification):

@@ -93,14 +93,18 @@ class Network:
         if self._suspects:
             return self._rehearse(inputs, tracked, weights)
         with self.borrowed(tracked, weights), torch.enable_grad():
-            if self.forward is not None:
-                result = self.forward(self.model, inputs)
-            elif isinstance(inputs, Mapping):
-                result = self.model(**inputs)
-            elif type(inputs) in (tuple, list):
-                result = self.model(*inputs)
-            else:
-                result = self.model(inputs)
+            return self.as_it_is(inputs)
+
+    def as_it_is(self, inputs: Any) -> Tensor:
+        """The output of the model in whatever mode it is in, and with no care for its state."""
+        if self.forward is not None:
+            result = self.forward(self.model, inputs)
+        elif isinstance(inputs, Mapping):
+            result = self.model(**inputs)
+        elif type(inputs) in (tuple, list):
+            result = self.model(*inputs)
+        else:
+            result = self.model(inputs)
         output = getattr(result, "logits", result)
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(output).__name__

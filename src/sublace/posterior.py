@@ -103,8 +103,9 @@ class Posterior:
                 draws through the real network (`"mc"`); or the trained network alone (`"map"`).
                 `"auto"` is `"glm"` unless the outputs are too many, and then `"mc_glm"`.
             samples: The number of draws: by default 100 of the weights and 256 of the outputs.
-            link: From Gaussian logits to probabilities: `"centred_probit"`, the classical
-                `"probit"`, `"mc"` or `"bridge"`. `"auto"` is the first, or `"mc"` for that method.
+            link: From Gaussian logits to probabilities: `"shared_probit"`, `"centred_probit"`,
+                the classical `"probit"`, `"mc"` or `"bridge"`. `"auto"` is the first, or `"mc"`
+                for that method.
             covariance: `"outputs"` for each example's covariance between its outputs, or `"joint"`
                 for one covariance across all examples.
             rank: The number of directions for `"lr_glm"`. By default `samples`, or up to 100.
@@ -119,7 +120,7 @@ class Posterior:
         )
         differentiable = wants_gradient(inputs)
         with self._in_use(seed) as fit:
-            return predict(fit, inputs, options, differentiable)
+            return predict(fit, inputs, options, differentiable, self._in_use)
 
     def sample(self, n: int, seed: int = 0) -> Iterator[dict[str, Tensor]]:
         """Draws of the weights: new tensors, by name, of the parameters that the subset touches."""
@@ -132,16 +133,14 @@ class Posterior:
 
     def log_evidence(self) -> float:
         """The Laplace estimate of the log marginal likelihood, with other weights held fixed."""
-        structure, log_likelihood = self._fit.structure, self._fit.record.log_likelihood
-        if log_likelihood is None:
-            raise SublaceError(
-                "This posterior was updated at other weights, so it has no evidence. Fit all the "
-                "data at once to get one."
-            )
+        structure, log_likelihood = self._fit.structure, self._fit.record.known_log_likelihood()
         return log_likelihood + structure.prior.log_density() - structure.log_det() / 2
 
     def with_prior(self, prior_precision: PriorPrecision) -> Posterior:
-        """The posterior under another `prior_precision`, in any form that `laplace` takes."""
+        """The posterior under another `prior_precision`, in any form that `laplace` takes.
+
+        Without data, `"auto"` is the evidence's prior. A calibrated scale on the logits is dropped.
+        """
         with self._in_use(0) as fit:
             return replace(self, _fit=change_prior(fit, prior_precision))
 

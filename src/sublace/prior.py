@@ -91,7 +91,7 @@ def _by_glob(network: Network, subset: Subset, globs: Mapping[str, float]) -> tu
         if differing := [name for name in others if precisions[name] != precisions[first]]:
             raise SublaceError(
                 f"The subset's coordinates mix {first!r} and {differing[0]!r}, which must then "
-                "share a prior. Give them the same prior_precision."
+                "share a prior. Give them the same one, or pass this mapping when selecting."
             )
     return tuple(precisions[names[0]] for names in subset.members)
 

@@ -21,7 +21,7 @@ from sublace.isolation import isolated
 from sublace.jacobians.last_layer import last_layer
 from sublace.likelihoods import Likelihood, as_likelihood
 from sublace.memory import budget
-from sublace.network import Forward, Network
+from sublace.network import Forward, Network, copy_of
 from sublace.reader import Reader
 from sublace.runner import Runner
 from sublace.subsets import Subset
@@ -80,6 +80,18 @@ class Problem:
     def _reservoir(self) -> Reservoir:
         return Reservoir(self.affordable_rows // 2, self.seed)
 
+    def private_copy(self) -> Network:
+        """Of the model, for changing its weights."""
+        network = self.network
+        copy = Network(copy_of(network.model), network.forward)
+        with network.borrowed(network.differentiable):
+            if Runner(copy)(self.runner.sample(self.data.first)).requires_grad:
+                raise SublaceError(
+                    "This needs a copy of the model, but the copy still computes with the "
+                    "original's weights, as through a closure or a hook. Reach them through self."
+                )
+        return copy
+
     def subset(self, subset: SubsetLike) -> Subset:
         """Interpret a user's `subset` argument."""
         network = self.network
@@ -92,6 +104,8 @@ class Problem:
                 names = last_layer(self.runner, self.data.first)
                 return subsets.whole(network, names, "the last layer")
             subset = [subset]
+        if isinstance(subset, np.ndarray) and subset.ndim == 2:
+            subset = torch.from_numpy(subset.copy())
         if isinstance(subset, Tensor) and subset.dim() == 2 and subset.is_floating_point():
             vectors = subset.detach().to(network.device, network.dtype)
             return Subspace.spanned_by(self.subset("all"), vectors, network.dtype, "as given")
@@ -139,7 +153,6 @@ def posed(
             )
         likelihood = likelihood.settled(output, few)
         del output
-        arity = reader.first.arity
         yield Problem(
             runner,
             reader,
@@ -148,6 +161,17 @@ def posed(
             seed,
             progress,
             None if validation is None else Reader(validation, runner, name="the validation data"),
-            None if reference is None else Reader(reference, runner, arity, "the reference inputs"),
+            None if reference is None else _reference(reference, runner, reader.first.arity),
             sampling,
         )
+
+
+def _reference(inputs: Any, runner: Runner, arity: int) -> Reader:
+    if isinstance(inputs, str) or (isinstance(inputs, tuple) and len(inputs) != arity):
+        raise SublaceError(
+            "reference takes inputs alone, as predict does: a tensor, a mapping, a loader, or a "
+            f"tuple of the model's {arity} positional arguments. Leave the targets out."
+        )
+    reader = Reader(inputs, runner, arity, "the reference inputs")
+    runner(runner.sample(reader.first))  # so that a mistake shows before any long work
+    return reader

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from sublace.data.batch import Batch, as_tensor, leaves, map_leaves
 from sublace.data.huggingface import as_model_reads
 from sublace.errors import SublaceError
+from sublace.fingerprint import checksum
 from sublace.runner import Runner
 
 _DATASET_BATCH = 64
@@ -29,8 +30,16 @@ class Reader:
     """
 
     def __init__(
-        self, data: Any, runner: Runner, arity: int | None = None, name: str = "the data"
+        self,
+        data: Any,
+        runner: Runner,
+        arity: int | None = None,
+        name: str = "the data",
+        digested: bool = False,
     ) -> None:
+        self._digested = digested
+        self.digest = 0
+        """Of the inputs of the latest complete pass, if they are `digested`."""
         self._name = name
         self._runner = runner
         self._arity = arity
@@ -57,10 +66,13 @@ class Reader:
         return self.examples
 
     def _read(self) -> Iterator[Batch]:
-        examples = 0
+        examples = digest = 0
         for number, item in enumerate(self._items):
             batch = self._parse(item, number)
             examples += len(batch)
+            if self._digested:
+                tensors = (leaf for leaf in leaves(batch.inputs) if isinstance(leaf, Tensor))
+                digest = hash((digest, *map(checksum, tensors)))
             if len(batch):
                 yield batch
         if self.examples not in (None, examples):
@@ -71,7 +83,7 @@ class Reader:
             )
         if not examples:
             raise SublaceError(f"{self._name.capitalize()} are empty. Pass at least one example.")
-        self.examples = examples
+        self.examples, self.digest = examples, digest
 
     def _as_items(self, data: Any) -> Iterable[Any]:
         positional = (

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,6 +62,11 @@ class Runner:
             "the model's output is NaN or infinite. Check the inputs for extreme values.",
         )
         return output
+
+    def inputs(self, batch: Batch) -> Any:
+        """As the model takes them, once it has run on a batch of their kind."""
+        cast = bool(self._cast - {None}) and batch.signature(sizes=False) in self._cast
+        return batch.inputs_for(self.network.device, self.network.input_dtype if cast else None)
 
     def chunks(self, batches: Iterable[Batch], size: Callable[[Batch], int]) -> Iterator[Batch]:
         """Cut and join batches to `size(batch)` examples, whatever their own size was."""

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sublace import likelihoods, structures, subspaces
-from sublace.curvature.record import Fit, Record
+from sublace.curvature.record import Calibration, Fit, Record
 from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError
 from sublace.fingerprint import Fingerprint, checksum, difference
@@ -52,6 +52,7 @@ def write(path: str | os.PathLike[str], fit: Fit, fingerprint: Fingerprint) -> N
         "likelihood": _describe(fit.likelihood),
         "needs_forward": network.forward is not None,
         "record": asdict(fit.record),
+        "calibration": asdict(fit.calibration),
         "fingerprint": fingerprint,
         "checksums": {name: checksum(tensor) for name, tensor in tensors.items()},
     }
@@ -134,7 +135,9 @@ def _rebuild(
     )
     record = Record(**header["record"] | {"curvature": Curvature(**header["record"]["curvature"])})
     linearisation = Linearisation(Runner(network), subset)
-    return Fit(linearisation, _restore(header["likelihood"], likelihood), structure, record)
+    likelihood = _restore(header["likelihood"], likelihood)
+    calibration = Calibration(**header.get("calibration", {}))
+    return Fit(linearisation, likelihood, structure, record, calibration)
 
 
 def _under(folder: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

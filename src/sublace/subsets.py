@@ -100,7 +100,7 @@ class Subset:
     @property
     def indices(self) -> Tensor:
         """Ascending indices into the flattened candidates, as laplace-torch counts them."""
-        return torch.cat([part.offset + part.indices for part in self.parts])
+        return torch.cat([torch.arange(0), *(part.offset + part.indices for part in self.parts)])
 
     @cached_property
     def spans(self) -> dict[str, slice]:
@@ -161,12 +161,12 @@ class Subset:
     def restore(cls, support: Subset, tensors: Mapping[str, Tensor], settings: Any) -> Subset:
         return support
 
-    def to(self, device: torch.device) -> Subset:
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> Subset:
         """With its bases on that device. Indices stay on the CPU."""
         tensors = self.tensors()
-        if all(t.device == device for t in tensors.values() if t.is_floating_point()):
+        moved = {n: t.to(device, dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+        if all(moved[name] is tensor for name, tensor in tensors.items()):
             return self
-        moved = {name: t.to(device) if t.is_floating_point() else t for name, t in tensors.items()}
         return self.restore(self.support, moved, self.settings())
 
     def _parts_at(self, indices: Tensor) -> Iterator[Part]:
@@ -219,7 +219,9 @@ def rebound(network: Network, subset: Subset) -> Subset:
     if subset.support is subset:
         parts.sort(key=lambda part: part.offset)
     support = _checked(network, parts, subset.origin)
-    return subset.restore(support, subset.tensors(), subset.settings()).to(network.device)
+    return subset.restore(support, subset.tensors(), subset.settings()).to(
+        network.device, network.dtype
+    )
 
 
 def matching(network: Network, glob: str) -> set[str]:

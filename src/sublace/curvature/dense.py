@@ -18,6 +18,7 @@ _ROWS_PER_PRODUCT = 512
 _PRODUCTS_PER_SUM = 6
 # The share of the prior's precision that rounding in float32 products may amount to.
 _ROUNDING_ALLOWED = 1e-3
+_CANCELLATION_ALLOWED = 1e4
 
 
 def full(passes: Passes, prior: Prior, earlier: Full | None) -> Full:
@@ -66,8 +67,11 @@ class GramSum(Sum):
     stay far below the prior's precision. While that is unknown, all are in float64.
     """
 
-    def __init__(self, passes: Passes, indices: Tensor | None = None) -> None:
-        """Of all coordinates, or of those with these ascending numbers."""
+    def __init__(self, passes: Passes, indices: Tensor | None = None, hasty: bool = False) -> None:
+        """Of all coordinates, or of those with these ascending numbers.
+
+        A `hasty` sum takes float32 products regardless, and its result needs `survives_rounding`.
+        """
         self._indices, self.reads_dense_rows = indices, indices is None
         size = len(passes.subset if indices is None else indices)
         self._total = passes.zeros(size, size)
@@ -77,6 +81,8 @@ class GramSum(Sum):
         # A few float32 products are summed as they are, since widening each costs a tenth more.
         self._recent, self._products = passes.zeros(size, size, dtype=torch.float32), 0
         self._squared_allowance = (_ROUNDING_ALLOWED * (passes.floor or 0)) ** 2
+        if hasty:
+            self._squared_allowance = math.inf
 
     def add(self, jacobian: Jacobian) -> None:
         if self._indices is None:
@@ -122,6 +128,21 @@ class GramSum(Sum):
             return False
         self._squared_allowance -= squared_error
         return True
+
+
+def survives_rounding(curvature: Tensor, floor: float) -> bool:
+    """Whether float32 products were enough, under a prior precision of at least `floor`.
+
+    Rounding is relative to the diagonal, so what counts is how much of that cancels: P_jj times
+    [P^-1]_jj. In an eigenbasis this is often small, although the condition number is not.
+    """
+    precision = curvature.clone()
+    precision.diagonal().add_(floor)
+    factor, failed = torch.linalg.cholesky_ex(precision)
+    if failed:
+        return False
+    cancellation = precision.diagonal() * torch.cholesky_inverse(factor).diagonal()
+    return bool(cancellation.max() < _CANCELLATION_ALLOWED)
 
 
 class DiagonalSum(Sum):

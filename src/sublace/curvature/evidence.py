@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from sublace.prior import Prior
@@ -80,7 +81,9 @@ def maximise_evidence(
         return float(value), slope
 
     bounds = np.log([PRECISION_RANGE] * count + [_NOISE_FACTOR_RANGE if noise else (1.0, 1.0)])
-    options = {"ftol": 1e-12, "gtol": 1e-6, "maxiter": 200}
+    # In nats for each e-fold of a precision. Float32 variances are too rough for much less.
+    slope = 0.05 if spectrum is None and structure.like.dtype == torch.float32 else 1e-6
+    options = {"ftol": 1e-12, "gtol": slope, "maxiter": 200}
     start = np.log(np.append(typical_precisions(prior, groups), 1.0))
     best = np.exp(
         minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x

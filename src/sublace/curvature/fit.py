@@ -6,12 +6,13 @@ from typing import Any
 
 from sublace.curvature import dense, implicit, kronecker, low_rank, remainder
 from sublace.curvature.passes import Passes, check_finite
-from sublace.curvature.record import Fit, Record
+from sublace.curvature.record import Calibration, Fit, Record
 from sublace.curvature.seeds import Curvature
 from sublace.curvature.tuning import prior_groups, settle, tuning_outcome, with_tuned_prior
 from sublace.errors import SublaceError, one_of, positive_integer
 from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Gaussian
+from sublace.likelihoods.classification import Classification
 from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
 from sublace.problem import Problem
 from sublace.structures import Implicit, Remainder, Structure
@@ -101,6 +102,7 @@ def concluded(
         reasons,
         problem.data.first.arity,
         passes.notes,
+        settled.misfit,
     )
     return Fit(passes.linearisation, settled.likelihood, settled.structure, record)
 
@@ -123,8 +125,9 @@ def extend(earlier: Fit, problem: Problem, moved: bool) -> Fit:
         log_likelihood=None if before is None else before + tally.log_likelihood,
         treatments=tally.treatments | record.treatments,
         notes=[*record.notes, *passes.notes],
+        misfit=None,
     )
-    return Fit(linearisation, earlier.likelihood, structure, record)
+    return Fit(linearisation, earlier.likelihood, structure, record, earlier.calibration)
 
 
 def change_prior(earlier: Fit, prior_precision: PriorPrecision) -> Fit:
@@ -133,13 +136,15 @@ def change_prior(earlier: Fit, prior_precision: PriorPrecision) -> Fit:
     structure = structure.with_prior(replace(structure.prior, precisions=precisions))
     reasons = {key: text for key, text in earlier.record.reasons.items() if key != "prior"}
     if isinstance(prior_precision, str):
-        if earlier.record.log_likelihood is None:
-            raise SublaceError(
-                "This posterior was updated at other weights, so it has no evidence."
-            )
+        earlier.record.known_log_likelihood()
         structure = with_tuned_prior(structure, prior_precision)
         reasons["prior"] = tuning_outcome(structure.prior)
-    return replace(earlier, structure=structure, record=replace(earlier.record, reasons=reasons))
+    scale = earlier.calibration.scale
+    if isinstance(earlier.likelihood, Classification):  # whose scale made up for the old prior
+        reasons.pop("likelihood", None)
+        scale = 1.0
+    record = replace(earlier.record, reasons=reasons)
+    return replace(earlier, structure=structure, record=record, calibration=Calibration(scale))
 
 
 def full_fits(problem: Problem, subset: Subset) -> bool:

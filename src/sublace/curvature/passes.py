@@ -148,11 +148,13 @@ class Passes:
         self.finish(tally)
 
     def finish(self, tally: Tally) -> None:
-        if not tally.observations:
-            raise SublaceError(
-                "Every label in the data is ignore_index. Pass some that are observed."
-            )
+        check_observed(tally.observations)
         self.tally = tally
+
+
+def check_observed(observations: float, data: str = "the data") -> None:
+    if not observations:
+        raise SublaceError(f"Every label in {data} is ignore_index. Pass some that are observed.")
 
 
 def check_finite(*tensors: Tensor) -> None:

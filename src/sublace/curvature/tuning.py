@@ -21,6 +21,7 @@ class Settled:
     likelihood: Likelihood
     log_likelihood: float
     reasons: dict[str, str]
+    misfit: tuple[int, float] | None = None
 
 
 def settle(passes: Passes, structure: Structure, tuning: str | None) -> Settled:
@@ -49,7 +50,9 @@ def settle(passes: Passes, structure: Structure, tuning: str | None) -> Settled:
         structure = structure.with_prior(prior, factor**-power)
     levels = levels * factor
     likelihood = given.with_settings(noise=levels)
-    return Settled(structure, likelihood, residuals.log_likelihood(levels), {"likelihood": reason})
+    misfit = residuals.count, residuals.misfit(levels)
+    log_likelihood = residuals.log_likelihood(levels)
+    return Settled(structure, likelihood, log_likelihood, {"likelihood": reason}, misfit)
 
 
 def with_tuned_prior(structure: Structure, tuning: str) -> Structure:

@@ -29,7 +29,7 @@ class Batch:
     def __getitem__(self, rows: slice | list[int]) -> Batch:
         return self.rows(rows)
 
-    def rows(self, rows: slice | list[int], shared: object = None) -> Batch:
+    def rows(self, rows: slice | list[int] | Tensor, shared: object = None) -> Batch:
         """Some of the examples. The input `shared` is left whole, whatever it looks like."""
 
         def cut(leaf: Any) -> Any:

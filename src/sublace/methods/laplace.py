@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from sublace.calibration import calibrated
 from sublace.curvature.fit import fit
 from sublace.curvature.seeds import Curvature
 from sublace.likelihoods import Likelihood
@@ -23,6 +24,7 @@ def laplace(
     curvature: str = "auto",
     fisher_samples: int = 1,
     rank: int | None = None,
+    validation: Any = None,
     prior_precision: PriorPrecision = "auto",
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
@@ -51,17 +53,24 @@ def laplace(
         fisher_samples: Simulated targets an example for `"mc_fisher"`.
         rank: The eigenpairs of `"low_rank"` (up to 100 by default), those of each layer of `"inf"`
             (128), or the draws of `"implicit"` (64 to 4,096, more for fewer weights).
+        validation: Held-out labelled data. They tune a scale on the logits or an unknown noise,
+            and under `"auto"` the prior too.
         prior_precision: A number, a mapping from name globs to numbers, `"evidence"` or
-            `"evidence_per_layer"` to maximise the marginal likelihood, or `"auto"`.
+            `"evidence_per_layer"` to maximise the marginal likelihood, or `"auto"`. That starts
+            from the evidence, and takes the widest posterior that predicts `validation` well or,
+            without it, that does a classifier no harm on its training data.
         prior_mean: The prior's centre if not zero: a number, a state dict or a model.
         forward: `forward(model, inputs) -> Tensor`, for an unusual signature or to pick outputs.
         memory: A budget in bytes for working memory: 1 GiB on a CPU, a quarter of a GPU.
         seed: Seeds all that is random. The global random state is left alone.
         progress: Whether to show a progress bar. By default, in a terminal or notebook.
     """
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    sampling = isinstance(prior_precision, str)
+    with posed(
+        model, data, likelihood, forward, memory, seed, progress, validation, None, sampling
+    ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         fitted = fit(
             problem, problem.subset(subset), structure, kind, prior_precision, prior_mean, rank
         )
-        return Posterior._around(fitted)
+        return Posterior._around(calibrated(fitted, problem, prior_precision))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError, positive_integer
 from sublace.likelihoods import Likelihood
-from sublace.network import Forward, copy_of
+from sublace.network import Forward
 from sublace.prior import PriorMean, PriorPrecision
 from sublace.problem import posed
 from sublace.selection import RuleLike, choose, origin
@@ -55,6 +55,7 @@ def prune(
     ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         request = Request(problem, size, kind, prior_precision, prior_mean)
+        pruned = problem.private_copy()
         choice, candidates = choose(request, rule), request.candidates
         if choice.frame is not candidates:
             raise SublaceError(
@@ -66,12 +67,15 @@ def prune(
         if rule == "obs" and size < len(candidates):
             removed = weights.index_fill(0, kept, 0)
             survivors += _compensation(request.best_posterior, kept, removed)
-        pruned = copy_of(model)
         values = candidates.split(weights.zero_().index_copy_(0, kept, survivors))
-        for name, parameter in pruned.named_parameters():
-            if name in values:
-                parameter.copy_(values[name].view(parameter.shape))
-        return pruned, candidates.take(kept, origin(rule))
+        for name, value in values.items():
+            pruned.parameters[name].copy_(value.view_as(pruned.parameters[name]))
+        if pruned(problem.runner.inputs(problem.runner.sample(problem.data.first))).isnan().any():
+            raise SublaceError(
+                "The pruned model's output is NaN, as when weight normalisation loses a whole row. "
+                "Keep more weights, or freeze the parameters that must stay."
+            )
+        return pruned.model, candidates.take(kept, origin(rule))
 
 
 def _compensation(posterior: Structure, kept: Tensor, removed: Tensor) -> Tensor:

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from sublace.calibration import calibrated
 from sublace.curvature.dense import full
 from sublace.curvature.fit import concluded
 from sublace.curvature.record import Fit
 from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError, positive_integer
+from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Likelihood
 from sublace.network import Forward
 from sublace.posterior import Posterior
@@ -87,12 +89,12 @@ def subnetwork(
     Args:
         remainder: Whether all other coordinates are random too, and independent given the core.
             Without it they stay at their trained values, as in `laplace(subset=select(...))`.
-            The rule `"optimal"` has no remainder.
+            With it, `size` may be 0. The rule `"optimal"` has no remainder.
 
     The other arguments are those of `select` and `laplace`.
     """
     remainder = remainder and rule != "optimal"
-    size = size if remainder and size == 0 else positive_integer("size", size)
+    size = size if remainder and type(size) is int and size == 0 else positive_integer("size", size)
     with posed(
         model, data, likelihood, forward, memory, seed, progress, validation, reference, True
     ) as problem:
@@ -106,7 +108,7 @@ def subnetwork(
         request = Request(problem, size, kind, prior_precision, prior_mean, remainder)
         fitted = _fit(request, choose(request, rule), rule)
         del request
-        return Posterior._around(fitted)
+        return Posterior._around(calibrated(fitted, problem, prior_precision))
 
 
 def _chosen(request: Request, choice: Choice, rule: RuleLike) -> Subset:
@@ -122,5 +124,11 @@ def _fit(request: Request, choice: Choice, rule: RuleLike) -> Fit:
         reasons = fitted.record.reasons | {"structure": f"the core is {origin(rule)}"}
         return replace(fitted, record=replace(fitted.record, reasons=reasons))
     subset = _chosen(request, choice, rule)
-    passes = request.passes(subset)
-    return concluded(passes, full(passes, request.prior_in(subset), None), request.prior_precision)
+    if choice.measured:
+        passes, structure = choice.measured
+        passes.linearisation = Linearisation(request.problem.runner, subset)
+        structure = replace(structure, subset=subset)
+    else:
+        passes = request.passes(subset)
+        structure = full(passes, request.prior_in(subset), None)
+    return concluded(passes, structure, request.prior_precision)

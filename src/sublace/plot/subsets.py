@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sublace import diagnostics
+from sublace.errors import SublaceError
 from sublace.plot.axes import given_or_new
 from sublace.posterior import Posterior
 from sublace.subsets import Subset
@@ -32,6 +33,7 @@ def kept_variance(
 
 def layer_spread(subsets: Mapping[str, Subset], *, ax: Axes | None = None) -> Axes:
     """A bar for each subset, divided among the layers."""
+    _check_named(subsets)
     ax = given_or_new(ax)
     spreads = [diagnostics.layer_spread(subset) for subset in subsets.values()]
     sizes, start = np.array([len(subset) for subset in subsets.values()]), np.zeros(len(subsets))
@@ -47,6 +49,7 @@ def layer_spread(subsets: Mapping[str, Subset], *, ax: Axes | None = None) -> Ax
 
 def overlap(subsets: Mapping[str, Subset], *, ax: Axes | None = None) -> Axes:
     """A table of every pair's overlap."""
+    _check_named(subsets)
     ax, listed = given_or_new(ax), list(subsets.values())
     table = np.eye(len(listed))
     for row, column in zip(*np.triu_indices(len(listed), 1), strict=True):
@@ -61,7 +64,13 @@ def overlap(subsets: Mapping[str, Subset], *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def _check_named(subsets: object) -> None:
+    if not isinstance(subsets, Mapping) or not subsets:
+        raise SublaceError('Pass the subsets by name, as in {"obd": subset}.')
+
+
 def _against_size(subsets: Series, measure: Callable[[Subset], float], ax: Axes | None) -> Axes:
+    _check_named(subsets)
     ax = given_or_new(ax)
     for name, series in subsets.items():
         listed = [series] if isinstance(series, Subset) else sorted(series, key=len)

@@ -12,18 +12,20 @@ from sublace.likelihoods.classification import Classification, expected_log
 from sublace.predictive.outputs import Outputs, centring_weights
 from sublace.predictive.prediction import Prediction
 
-LINKS = ("auto", "centred_probit", "probit", "mc", "bridge")
+LINKS = ("auto", "shared_probit", "centred_probit", "probit", "mc", "bridge")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ClassPrediction(Prediction):
     """Probabilities through a link, and their entropy in two parts.
 
     The probit link scales each logit by 1 / sqrt(1 + pi var / 8) (MacKay 1992). A softmax ignores
     a shift common to all logits, and no data reduce the variance of that shift, so the centred
-    probit first subtracts the logits' mean. The Monte Carlo link averages over draws of the logits.
+    probit first subtracts the logits' mean. The shared probit, which is the default, then gives all
+    classes their mean variance, and so never changes which one is the most probable.
 
-    The Laplace bridge maps the centred logits to a Dirichlet distribution (Hobbhahn et al. 2022).
+    The Monte Carlo link averages over draws of the logits. The Laplace bridge maps the centred
+    logits to a Dirichlet distribution (Hobbhahn et al. 2022).
 
     The total is the entropy of the link's own probabilities. Its epistemic share is the share that
     mutual information has under the draws, which for the Monte Carlo link is the definition. The
@@ -57,6 +59,10 @@ class ClassPrediction(Prediction):
     def aleatoric(self) -> Tensor:
         return self.total - self.epistemic
 
+    @property
+    def _uncertainty(self) -> Tensor:
+        return self.total
+
     def _draw_outputs(self, count: int, seed: int) -> Tensor:
         if self.output_cov is not None and self.output_cov.dim() == 2:
             return super()._draw_outputs(count, seed)
@@ -77,7 +83,12 @@ class ClassPrediction(Prediction):
         if self._link == "bridge":
             return self._log_concentrations.log_softmax(-1).to(self.output_mean.dtype)
         logits = self._outputs if self._link == "probit" else self._logits
-        return self._likelihood.log_probs(logits.mean * (1 + math.pi / 8 * logits.var).rsqrt())
+        var = logits.var
+        if self._link in ("auto", "shared_probit") and isinstance(self._likelihood, Categorical):
+            weights = centring_weights(self._likelihood.classes_last(logits.mean))
+            shared = (weights * self._likelihood.classes_last(var)).sum(-1, keepdim=True)
+            var = self._likelihood.like_output(shared)
+        return self._likelihood.log_probs(logits.mean * (1 + math.pi / 8 * var).rsqrt())
 
     @cached_property
     def _log_concentrations(self) -> Tensor:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -20,24 +22,27 @@ class NotOfferedError(SublaceError, AttributeError):
     """Also an AttributeError, so that `hasattr` tells which fields a prediction has."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Prediction(ABC):
     """The predictive distribution of some inputs. Derived fields are computed on first use."""
 
     method: str
     """The predictive that ran, which tells what `"auto"` chose."""
     _outputs: Outputs
+    """After any calibrated scale."""
+    _raw_mean: Tensor
     _likelihood: Likelihood
     _samples: int
     _seed: int
+    _novelty: Callable[[], Tensor] | None
 
     def __repr__(self) -> str:
         return f"Prediction({self.method}, {self._likelihood!r}, {tuple(self.output_mean.shape)})"
 
     @property
     def output_mean(self) -> Tensor:
-        """The mean of the network's raw outputs, in their shape."""
-        return self._outputs.mean
+        """The mean of the network's raw outputs, in their shape, before any calibrated scale."""
+        return self._raw_mean
 
     @property
     def output_var(self) -> Tensor:
@@ -77,6 +82,21 @@ class Prediction(ABC):
     def total(self) -> Tensor:
         """Their sum: the predictive variance, or the predictive entropy in nats."""
         return self.epistemic + self.aleatoric
+
+    @cached_property
+    def novelty(self) -> Tensor:
+        """(example,): a score that ranks unfamiliar inputs above familiar ones.
+
+        A Laplace posterior computes it on first use, with a second look at the inputs, so neither
+        they nor the model may have changed by then. It has no gradient.
+        """
+        if self._novelty is not None:
+            return self._novelty()
+        return self._uncertainty.detach().reshape(len(self.output_mean), -1).mean(1)
+
+    @property
+    def _uncertainty(self) -> Tensor:
+        return self.epistemic
 
     def log_prob(self, targets: Any) -> Tensor:
         """(example,): the log predictive density of each example's targets."""

@@ -1,6 +1,7 @@
 """Chooses a predictive, and runs it over chunks of inputs."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,25 +19,22 @@ from sublace.jacobians.engine import Load, Trace
 from sublace.jacobians.factored import SLAB
 from sublace.likelihoods import Categorical
 from sublace.likelihoods.base import COUPLED_OUTPUTS
-from sublace.likelihoods.classification import Classification
-from sublace.likelihoods.regression import Regression
 from sublace.predictive import glm
-from sublace.predictive.classification import ClassPrediction
 from sublace.predictive.differentiable import in_inputs
 from sublace.predictive.head import closed_form
 from sublace.predictive.linearised import Directions, most_predictive, pushforwards
+from sublace.predictive.linking import linked
 from sublace.predictive.moments import from_columns
+from sublace.predictive.novelty import InUse, LaterNovelty
 from sublace.predictive.options import Options
 from sublace.predictive.outputs import Outputs
 from sublace.predictive.prediction import Prediction
-from sublace.predictive.regression import GaussianPrediction, MixturePrediction
 from sublace.predictive.sampled import sampled_networks
 from sublace.progress import tracked
 from sublace.reader import Reader
 from sublace.structures import Implicit
 
 _WEIGHT_DRAWS = 100
-_OUTPUT_DRAWS = 256
 # "auto" is the closed form up to this many outputs, or while their passes touch this many bytes.
 _FEW_OUTPUTS = 128
 _LITTLE_WORK = 2**28
@@ -44,15 +42,18 @@ _LITTLE_WORK = 2**28
 Chunks = Iterator[tuple[Batch, Outputs]]
 
 
-def predict(fit: Fit, inputs: Any, options: Options, differentiable: bool) -> Prediction:
+def predict(
+    fit: Fit, inputs: Any, options: Options, differentiable: bool, in_use: InUse
+) -> Prediction:
+    """`in_use` gives the fit again later, if the prediction's novelty is asked for."""
     runner = fit.linearisation.runner
 
     def predictor(inputs: Any) -> Predictor:
-        return Predictor(fit, Reader(inputs, runner, fit.record.arity), options)
+        return Predictor(fit, Reader(inputs, runner, fit.record.arity, digested=True), options)
 
     if not differentiable:
         plain = predictor(inputs)
-        return plain.linked(plain.outputs())
+        return plain.linked(plain.outputs(), LaterNovelty(in_use, plain.inputs, options))
     if options.method not in ("auto", "glm", "map"):
         raise SublaceError(
             f'The inputs require a gradient, which method="{options.method}" does not give. Use '
@@ -62,7 +63,9 @@ def predict(fit: Fit, inputs: Any, options: Options, differentiable: bool) -> Pr
     borrowed = partial(runner.network.borrowed_for_second_order, fit.structure.subset.names)
     with sdpa_kernel(SDPBackend.MATH):
         outputs = in_inputs(lambda private: predictor(private).outputs(), inputs, borrowed)
-    return predictor(inputs).linked(outputs)
+    plain = predictor(inputs)
+    deque(plain.inputs, maxlen=0)  # for their digest
+    return plain.linked(outputs, LaterNovelty(in_use, plain.inputs, options))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +94,11 @@ class Predictor:
             )
             yield batch, outputs
 
-    def linked(self, outputs: Outputs) -> Prediction:
-        likelihood, options = self.fit.likelihood, self.options
-        shared = options.samples or _OUTPUT_DRAWS, options.seed
-        if isinstance(likelihood, Classification):
-            link = "mc" if options.link == "auto" and self.method == "mc" else options.link
-            return ClassPrediction(self.method, outputs, likelihood, *shared, link)
-        if isinstance(likelihood, Regression) and self.method != "mc":
-            return GaussianPrediction(self.method, outputs, likelihood, *shared)
-        return MixturePrediction(self.method, outputs, likelihood, *shared)
+    def linked(self, outputs: Outputs, novelty: LaterNovelty | None = None) -> Prediction:
+        if self.method == "map":
+            return linked(self.method, outputs, self.fit.likelihood, self.options)
+        scale = self.fit.calibration.scale
+        return linked(self.method, outputs, self.fit.likelihood, self.options, scale, novelty)
 
     @cached_property
     def method(self) -> str:
@@ -183,7 +182,7 @@ class Predictor:
                 passes = groups.numel()
             elif self._needs_blocks:
                 passes = max(passes, groups.shape[1])
-            return Load(passes, self.fit.structure.reads_dense_rows)
+            return Load(passes, self.fit.structure.reads_dense_rows, self.fit.structure.row_cost)
 
         return self.fit.linearisation.traces(self._batches(), load, self._budget)
 

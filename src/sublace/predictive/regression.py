@@ -14,7 +14,7 @@ from sublace.likelihoods.regression import Regression
 from sublace.predictive.prediction import Prediction
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _FromMoments(Prediction):
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,7 +33,7 @@ class _FromMoments(Prediction):
         return self._moments[2]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GaussianPrediction(_FromMoments):
     """Each target is Gaussian with the predictive mean and variance, independently."""
 
@@ -41,7 +41,7 @@ class GaussianPrediction(_FromMoments):
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._likelihood.moments(self.output_mean, self.output_var)
+        return self._likelihood.moments(self._outputs.mean, self.output_var)
 
     def _log_prob(self, target: Tensor) -> Tensor:
         return per_example(Normal(self.mean, self.total.sqrt()).log_prob(target))
@@ -50,7 +50,7 @@ class GaussianPrediction(_FromMoments):
         return self.mean + NormalDist().inv_cdf(probability) * self.total.sqrt()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class MixturePrediction(_FromMoments):
     """For any likelihood: a mixture of it over draws of the outputs."""
 

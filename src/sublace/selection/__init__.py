@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sublace.data.batch import as_tensor
 from sublace.errors import SublaceError, one_of
 from sublace.selection import baselines, learned, optimal, predictive, saliency, wasserstein
 from sublace.selection.request import Choice, Request, Rule
@@ -34,9 +35,7 @@ def choose(request: Request, rule: RuleLike) -> Choice:
         return Choice(request.candidates, torch.arange(len(request.candidates)))
     if isinstance(rule, str):
         return RULES[rule](request)
-    with torch.enable_grad():
-        answer = rule(request)
-    return _from_user(request, answer)
+    return _from_user(request, as_tensor(rule(request)))
 
 
 def origin(rule: RuleLike) -> str:
@@ -47,7 +46,7 @@ def _from_user(request: Request, answer: object) -> Choice:
     count = len(request.candidates)
     if isinstance(answer, Tensor) and answer.is_floating_point():
         if answer.shape == (count,) and not answer.isnan().any():
-            return request.best(answer.detach())
+            return request.best(answer.detach().to(request.problem.network.device))
     elif isinstance(answer, Tensor) and answer.shape == (request.size,):
         return Choice(request.candidates, request.problem.subset(answer).indices)
     found = type(answer).__name__

@@ -4,33 +4,33 @@ import torch
 
 from sublace.curvature.passes import Passes
 from sublace.curvature.remainder import BYTES_PER_ENTRY, coupled_to
-from sublace.selection.predictive import shortlist
+from sublace.selection.predictive import COUPLED, shortlist
 from sublace.selection.request import Choice, Request
-from sublace.structures import Remainder
+from sublace.structures import Remainder, Structure
 
-_COUPLED = 4096
 # Coupling every coordinate may take this many multiply-adds over the training data.
 _LITTLE_WORK = 2**38
 
 
-def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Remainder]:
+def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Structure]:
     """All coordinates are coupled to the core where that is cheap, and otherwise the next best."""
     problem, frame = request.problem, choice.frame
     core = choice.indices.to(problem.network.device)
     others = len(frame) - len(core)
-    if choice.measured and len(choice.measured[1].coupled) == others:
-        return choice.measured
+    match choice.measured:
+        case passes, Remainder() as measured if len(measured.coupled) == others:
+            return passes, measured
     affordable = problem.budget // (BYTES_PER_ENTRY * max(1, len(core))) - len(core)
-    examples = problem.data.expected_examples or sum(map(len, problem.data))
-    rows = examples * request.curvature.passes(problem.likelihood, problem.sample_output)
+    work = request.training_rows * len(core) * others
     if not len(core):
         coupled = core
-    elif others <= affordable and (others <= _COUPLED or rows * len(core) * others <= _LITTLE_WORK):
+    elif others <= affordable and (others <= COUPLED or work <= _LITTLE_WORK):
         outside = torch.ones(len(frame), dtype=torch.bool, device=core.device)
         coupled = outside.index_fill_(0, core, False).nonzero()[:, 0]
     elif choice.measured:
         return choice.measured
     else:
-        coupled = shortlist(request, frame, max(0, min(_COUPLED, affordable)), besides=core)
+        coupled = shortlist(request, frame, max(0, min(COUPLED, affordable)), besides=core)
+        coupled = coupled.sort().values
     passes = request.passes(frame)
     return passes, coupled_to(passes, request.prior_in(frame), core, coupled)

@@ -7,7 +7,7 @@ al. 2017; Faller and Martin 2025). P is exact where that fits the budget, and ot
 import torch
 from torch import Tensor
 
-from sublace.curvature.passes import Sum
+from sublace.curvature.passes import Sum, check_finite
 from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
 from sublace.predictive.linearised import most_predictive
@@ -52,6 +52,7 @@ class _Whitened(Sum):
 
 def _leading(rows: Tensor, count: int) -> Tensor:
     """The leading right singular vectors, from the smaller of the two Gram matrices."""
+    check_finite(rows.square())
     if not rows.any():
         raise SublaceError("No weight moves the outputs on the reference inputs. Pass others.")
     if len(rows) >= rows.shape[1]:

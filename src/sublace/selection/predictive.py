@@ -6,47 +6,49 @@ import torch
 from torch import Tensor
 
 from sublace import memory
-from sublace.curvature.dense import DiagonalSum, GramSum
-from sublace.curvature.passes import check_finite
+from sublace.curvature.dense import DiagonalSum, GramSum, survives_rounding
+from sublace.curvature.passes import Passes
 from sublace.selection.request import Choice, Request, largest
-from sublace.structures import Remainder
+from sublace.structures import Full, Remainder
+from sublace.structures.full import factorised
 from sublace.subsets import Subset
 
-_SHORTLIST_PER_CHOICE = 4
-_SHORTLIST = 4096
+_CONTENDERS_PER_CHOICE = 3
+_CONTENDERS = 2048
+COUPLED = 4096
 # The curvature, the reference's products and the temporaries of their sums, in float64.
 _BYTES_PER_ENTRY = 32
+_STEPS_PER_UPDATE = 128
+# Past this many multiply-adds, float32 products are tried first.
+_MUCH_WORK = 2**39
 
 
 def predictive(request: Request) -> Choice:
-    """Greedily, from a shortlist. It takes two passes over the data, and two over the reference.
+    """In the eigenbasis, from a shortlist. It takes two passes over the data and the reference.
 
     The second pass takes the whole curvature of the shortlist, which holds the core's own and its
     coupling to the rest of the shortlist. So the posterior needs no further pass.
     """
-    frame = request.eigenbasis
-    listed = shortlist(request, frame, _shortlist_size(request))
-    among = frame.take(listed, frame.origin)
-    passes = request.passes(frame if request.remainder else among)
-    if request.remainder:
-        squares, products = DiagonalSum(passes), GramSum(passes, listed)
-        passes.run(squares, products, extra=4 * len(listed))
-    else:
-        passes.run(products := GramSum(passes))
-    curvature = products.result()
-    del products
-
-    on_reference = request.reference.passes(among)
-    on_reference.run(products := GramSum(on_reference))
+    frame, wanted = request.eigenbasis, max(_CONTENDERS_PER_CHOICE * request.size, _CONTENDERS)
+    count = _affordable(request, max(wanted, COUPLED) if request.remainder else wanted)
+    listed, order = shortlist(request, frame, count).sort()
+    passes, diagonal, curvature = _measured(request, frame, listed)
     prior = request.prior_in(frame)
-    places = greedy(curvature, prior.at(listed), products.result(), request.size).sort().values
-    if not request.remainder:
-        return Choice(frame, listed[places])
+
+    places = (order < wanted).nonzero()[:, 0]
+    on_reference = request.reference.passes(frame.take(listed[places], frame.origin))
+    on_reference.run(products := GramSum(on_reference))
+    factor = factorised(curvature[places][:, places], prior.at(listed[places]))[0]
+    places = places[survivors(torch.cholesky_inverse(factor), products.result(), request.size)]
+    if diagonal is None:
+        core = frame.take(listed[places], frame.origin)
+        full = Full(core, request.prior_in(core), curvature[places][:, places])
+        return Choice(frame, listed[places], (passes, full))
     others = torch.ones_like(listed, dtype=torch.bool).index_fill_(0, places, False).nonzero()[:, 0]
     structure = Remainder(
         frame,
         prior,
-        squares.values.to(request.problem.network.dtype),
+        diagonal,
         listed[places],
         listed[others],
         curvature[places][:, torch.cat([places, others])],
@@ -55,44 +57,77 @@ def predictive(request: Request) -> Choice:
     return Choice(frame, structure.core, (passes, structure))
 
 
+def _measured(
+    request: Request, frame: Subset, listed: Tensor
+) -> tuple[Passes, Tensor | None, Tensor]:
+    """The diagonal of all of the curvature if a remainder needs it, and the shortlist's matrix."""
+    dtype = request.problem.network.dtype
+    passes = request.passes(frame if request.remainder else frame.take(listed, frame.origin))
+    hasty = dtype == torch.float32 and request.training_rows * len(listed) ** 2 > _MUCH_WORK
+    while True:
+        squares = [DiagonalSum(passes)] if request.remainder else []
+        products = GramSum(passes, listed if request.remainder else None, hasty)
+        passes.run(products, *squares, extra=4 * len(listed))
+        curvature = products.result()
+        if not hasty or survives_rounding(curvature, passes.floor or 0):
+            return passes, squares[0].values.to(dtype) if squares else None, curvature
+        hasty = False
+
+
 def shortlist(request: Request, frame: Subset, count: int, besides: Tensor | None = None) -> Tensor:
-    """The coordinates that would each keep the most variance alone, mean(J_j^2) / P_jj."""
-    device = request.problem.network.device
-    if besides is None and count >= len(frame):
-        return torch.arange(len(frame), device=device)
-    precisions = request.precisions_in(frame)
-    scores = request.squares_in(frame).div_(precisions)
-    check_finite(scores)
-    return largest(scores if besides is None else scores.index_fill_(0, besides, -1), count)
+    """The most promising coordinates, best first, taken in turn from two rankings.
 
-
-def greedy(curvature: Tensor, prior: Tensor, products: Tensor, count: int) -> Tensor:
-    """The pivots of a Cholesky factorisation of P that carries along the reference's Jacobian.
-
-    With R what is left of that Jacobian, and s the Schur complement's diagonal, adding coordinate
-    j gains |R_j|^2 / s_j. Only the `products` M = R^T R are needed. A step subtracts c c^T from P
-    and c w^T + w c^T from M, but just their diagonals and the pivot's column are ever formed.
+    mean(J_j^2) / P_jj is the variance that a coordinate keeps alone. mean(J_j^2) finds those that
+    keep little alone, but whose presence lets others move without upsetting the fit.
     """
-    schur, norms = curvature.diagonal() + prior, products.diagonal().clone()
-    steps = curvature.new_zeros(count, 2, len(prior))  # (step, c or w, coordinate)
-    pivots = torch.zeros(count, dtype=torch.long, device=curvature.device)
-    for step in range(count):
-        gains = (norms / schur).index_fill_(0, pivots[:step], -math.inf)
-        pivots[step] = pivot = gains.argmax()
-        at_pivot = steps[:step, :, pivot]
-        of_precision = curvature[pivot] - at_pivot[:, 0] @ steps[:step, 0]
-        of_products = products[pivot] - at_pivot.flip(1).flatten() @ steps[:step].flatten(0, 1)
-        of_precision[pivot] = schur[pivot]
-        c = steps[step, 0] = of_precision * schur[pivot].rsqrt()
-        w = steps[step, 1] = of_products * schur[pivot].rsqrt() - c * gains[pivot] / 2
-        schur = torch.maximum(schur - c * c, prior)  # which only rounding could undercut
-        norms -= 2 * c * w
-    return pivots
+    precisions, squares = request.precisions_in(frame), request.squares_in(frame)
+    if besides is not None:
+        squares.index_fill_(0, besides, -1)
+    rankings = []
+    for scores in (squares, precisions.reciprocal_().mul_(squares)):
+        best = largest(scores, count)
+        rankings.append(best[scores[best].argsort(descending=True, stable=True)])
+    distinct = list(dict.fromkeys(torch.stack(rankings, dim=1).flatten().tolist()))
+    return torch.tensor(distinct[:count], dtype=torch.long, device=squares.device)
 
 
-def _shortlist_size(request: Request) -> int:
+def survivors(covariance: Tensor, products: Tensor, count: int) -> Tensor:
+    """Drop coordinates one by one, each time the one that loses least, until `count` are left.
+
+    With Z the covariance of those left and M = J^T J the reference's `products`, dropping j loses
+    N_jj / Z_jj, where N = Z M Z. Unlike adding them one by one, this sees the coordinates that
+    carry variance only together.
+    """
+    moved = covariance @ products @ covariance
+    left = torch.arange(len(covariance), device=covariance.device)
+    while len(left) > count:
+        kept, c, w = _dropped(covariance, moved, min(_STEPS_PER_UPDATE, len(left) - count))
+        left, c, w = left[kept], c[:, kept], w[:, kept]
+        covariance = covariance[kept[:, None], kept].addmm_(c.T, c, alpha=-1)
+        moved = moved[kept[:, None], kept].addmm_(torch.cat([c, w]).T, torch.cat([w, c]), alpha=-1)
+    return left
+
+
+def _dropped(covariance: Tensor, moved: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Those left after some steps, each of which takes c c^T from Z and c w^T + w c^T from N."""
+    variances, norms = covariance.diagonal().clone(), moved.diagonal().clone()
+    least = torch.finfo(variances.dtype).eps * variances  # which only rounding could undercut
+    c, w = covariance.new_zeros(2, steps, len(covariance))
+    gone = torch.zeros_like(variances, dtype=torch.bool)
+    for step in range(steps):
+        losses = (norms / variances).masked_fill_(gone, math.inf)
+        j = int(losses.argmin())
+        gone[j], scale = True, variances[j].rsqrt()
+        c[step] = (covariance[j] - c[:step, j] @ c[:step]) * scale
+        column = moved[j] - c[:step, j] @ w[:step] - w[:step, j] @ c[:step]
+        w[step] = column * scale - c[step] * (losses[j] / 2)
+        variances = torch.maximum(variances - c[step].square(), least)
+        norms -= 2 * c[step] * w[step]
+    return (~gone).nonzero()[:, 0], c, w
+
+
+def _affordable(request: Request, wanted: int) -> int:
     affordable = math.isqrt(request.problem.budget // _BYTES_PER_ENTRY)
-    wanted = max(_SHORTLIST_PER_CHOICE * request.size, _SHORTLIST)
     count = min(len(request.candidates), max(min(wanted, affordable), request.size * 5 // 4))
     device = request.problem.network.device
     fits = math.isqrt(memory.free_bytes(device) // _BYTES_PER_ENTRY) * 4 // 5

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from sublace.curvature.dense import DiagonalSum
 from sublace.curvature.fit import first_passes, fit, full_fits
-from sublace.curvature.passes import Passes
+from sublace.curvature.passes import Passes, check_finite
 from sublace.curvature.record import Fit
 from sublace.curvature.seeds import Curvature
 from sublace.jacobians.engine import Linearisation
-from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior
+from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
 from sublace.problem import Problem
 from sublace.selection.reference import Reference
-from sublace.structures import Diagonal, Kfac, Remainder, Structure
+from sublace.structures import Diagonal, Kfac, Structure
 from sublace.subsets import Subset
 from sublace.subspaces import Eigenbasis
 
@@ -33,8 +33,8 @@ class Choice:
     frame: Subset
     indices: Tensor
     """Ascending."""
-    measured: tuple[Passes, Remainder] | None = None
-    """Their curvature and the remainder's, if choosing them has already taken it."""
+    measured: tuple[Passes, Structure] | None = None
+    """Their curvature, and any remainder's, if choosing them has already taken it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,8 @@ class Request:
     """What a rule may ask about the model. Each answer is computed on first use.
 
     Vectors run over the flattened trainable parameters. The public members are `size`, `model`,
-    `weights`, `precisions`, `kfac_variances` and `squared_gradients`.
+    `weights`, `precisions`, `kfac_variances` and `squared_gradients`. A rule runs with gradients
+    off, and must leave the model as it is.
     """
 
     problem: Problem
@@ -54,6 +55,9 @@ class Request:
     remainder: bool = False
     """Whether the other coordinates will be kept too."""
     _fits: dict[str, Fit] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        resolve_precisions(self.problem.network, self.candidates, self.prior_precision)
 
     @property
     def model(self) -> nn.Module:
@@ -86,6 +90,13 @@ class Request:
     @cached_property
     def candidates(self) -> Subset:
         return self.problem.subset("all")
+
+    @cached_property
+    def training_rows(self) -> int:
+        """About how many rows of the Jacobian a pass takes."""
+        problem = self.problem
+        examples = problem.data.expected_examples or sum(map(len, problem.data))
+        return examples * self.curvature.passes(problem.likelihood, problem.sample_output)
 
     def posterior(self, structure: str) -> Structure:
         """Over all weights, under the given prior or else the evidence's."""
@@ -145,6 +156,7 @@ class Request:
         passes = self.reference.passes(frame)
         total = DiagonalSum(passes)
         passes.run(total)
+        check_finite(total.values)
         return total.values.div_(passes.tally.examples)
 
     def best(self, scores: Tensor, frame: Subset | None = None) -> Choice:

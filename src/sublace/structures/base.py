@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
@@ -46,6 +46,12 @@ class Structure(ABC):
     @abstractmethod
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         """Under another prior, and with G multiplied by `scale`, as a change of noise does."""
+
+    def with_prior_times(self, factor: float) -> Self:
+        return self if factor == 1 else self.with_prior(self.prior.times(factor))
+
+    def without_core(self) -> Self:
+        return self
 
     @abstractmethod
     def colour(self, noise: Tensor) -> Tensor:
@@ -99,6 +105,15 @@ class Structure(ABC):
             for slab in self.whiten(jacobian, len(self.subset))
         )
         return sum(grams, next(grams)).to(jacobian.empty.dtype)
+
+    def covariances(self, jacobian: Jacobian, family: Sequence[Self]) -> Tensor:
+        """(member, example, pass, pass), for copies of this structure under other priors."""
+        return torch.stack([member.covariance(jacobian) for member in family])
+
+    @property
+    def row_cost(self) -> int:
+        """The working numbers that `covariance` takes for a row, besides the row itself."""
+        return 0
 
     def solve(self, vectors: Tensor) -> Tensor:
         """P^-1 times each (vector, coordinate) row, in their dtype."""

@@ -6,7 +6,7 @@ eigenvalues, which is exact, and not to the factors.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import compress
 from typing import Any, Self
@@ -119,6 +119,16 @@ class Kfac(Layered):
             if (piece := layer.rotated(jacobian)) is not None
         )
         return sum(grams, jacobian.zero_covariance())
+
+    def covariances(self, jacobian: Jacobian, family: Sequence[Self]) -> Tensor:
+        """They share the rotation, and no member keeps its variances."""
+        total = torch.stack([jacobian.zero_covariance()] * len(family))
+        for layer, values in zip(self.layers, self.eigenvalues, strict=True):
+            if (piece := layer.rotated(jacobian)) is not None:
+                for covariance, member in zip(total, family, strict=True):
+                    variances = (values.flatten() + member._by_name[layer.weight]).reciprocal_()
+                    covariance += weighted_gram(piece, variances)
+        return total
 
     def head_variances(self, head: Head) -> HeadVariances | None:
         layer, *others = self.layers

@@ -9,7 +9,7 @@ it takes k (k + m) numbers, and as many products for each row of a Jacobian, bes
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -60,8 +60,13 @@ class Remainder(Structure):
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         return replace(self, prior=prior, scale=self.scale * scale)
 
+    def without_core(self) -> Self:
+        """The diagonal alone, which in the eigenbasis is EKFAC."""
+        empty = {name: getattr(self, name)[:0] for name in ("core", "coupled", "coupled_diagonal")}
+        return replace(self, rows=self.rows[:0, :0], **empty)
+
     def whiten(self, jacobian: Jacobian, entries: int) -> Iterator[Tensor]:
-        dense = self.dense_part(jacobian.at(self.active))[..., self._order]
+        dense = self._whitened(jacobian.at(self.active))[..., self._order]
         variances = self._outer_variances()
         for span, slab in jacobian.slabs(entries):
             first, last = torch.searchsorted(
@@ -71,11 +76,23 @@ class Remainder(Structure):
             yield (slab * variances[span].sqrt()).index_copy(-1, places, dense[..., first:last])
 
     def covariance(self, jacobian: Jacobian) -> Tensor:
-        dense, variances = self.dense_part(jacobian.at(self.active)), self._outer_variances()
-        grams = (weighted_gram(piece, variances[span]) for span, piece in jacobian)
-        return sum(grams, dense.transpose(0, 1) @ dense.permute(1, 2, 0))
+        return self.covariances(jacobian, [self])[0]
 
-    def dense_part(self, entries: Tensor) -> Tensor:
+    def covariances(self, jacobian: Jacobian, family: Sequence[Self]) -> Tensor:
+        entries, found = jacobian.at(self.active), []
+        for member in family:
+            dense = member._whitened(entries) if len(member.active) else jacobian.empty
+            outer = () if len(member.active) == len(self.subset) else jacobian
+            variances = member._outer_variances()
+            grams = (weighted_gram(piece, variances[span]) for span, piece in outer)
+            found.append(sum(grams, dense.transpose(0, 1) @ dense.permute(1, 2, 0)))
+        return torch.stack(found)
+
+    @property
+    def row_cost(self) -> int:
+        return 8 * len(self.active)
+
+    def _whitened(self, entries: Tensor) -> Tensor:
         """(..., active coordinate) of a Jacobian -> whitened (..., core and then coupled)"""
         solver = self._quick if entries.dtype == torch.float32 else self._conditioned
         flat = entries.flatten(0, -2).to(solver.factor.dtype)

@@ -20,6 +20,8 @@ def restricted(structure: Structure, subset: Subset, covariance: bool = False) -
     """
     _check_covers(structure.subset, subset)
     device = structure.like.device
+    if not len(subset):
+        return torch.zeros(0, 0, dtype=torch.float64, device=device)
     what = f"A dense matrix over {len(subset):,} coordinates"
     memory.require(32 * len(subset) ** 2, device, what, "Choose a smaller subset.")
     subset, rows = subset.to(device), []

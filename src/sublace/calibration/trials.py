@@ -1,0 +1,176 @@
+"""Scores any prior and scale on some labelled data, after one pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sublace.curvature.passes import check_finite, check_observed
+from sublace.curvature.record import Calibration, Fit
+from sublace.data.batch import Batch
+from sublace.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from sublace.likelihoods.base import COUPLED_OUTPUTS, per_example
+from sublace.likelihoods.classification import Classification
+from sublace.predictive.classification import ClassPrediction
+from sublace.predictive.linking import from_variances
+from sublace.predictive.spread import spreads
+from sublace.problem import Problem
+from sublace.progress import tracked
+from sublace.structures import Implicit
+
+# Powers of ten on the prior's precision. In between, the log variance is interpolated.
+_AROUND = (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0)
+_ABOVE = (0.0, 1.5, 3.0, 4.5, 6.0)
+_MOST_OUTPUTS = 2**22
+_MOST_TRAINING_EXAMPLES = 1000
+_USUAL = 0.99
+# A log-probability below this is that of a class which the model has masked out.
+_MASKED = -5e3
+
+
+@dataclass(frozen=True)
+class Setting:
+    factor: float = 1.0
+    """On the prior's precision, relative to the curvature."""
+    scale: float = 1.0
+    """On the logits, or on the noise."""
+
+
+class _Piece:
+    """Examples whose outputs have one shape."""
+
+    def __init__(self, chunks: Iterable[Sequence[Tensor]], exponents: Sequence[float]) -> None:
+        from scipy.interpolate import PchipInterpolator  # slow to import
+
+        self.output, self.target, variances = map(torch.cat, zip(*chunks, strict=True))
+        check_finite(variances)
+        self.for_novelty = variances[:, -1].mean(1)
+        # (example, prior, output)
+        logs = variances[:, : len(exponents)].double().clamp(min=1e-300).log().cpu().numpy()
+        self._range = exponents[0], exponents[-1]
+        self._curve = PchipInterpolator(exponents, logs, axis=1) if len(exponents) > 1 else None
+        self._first = logs[:, 0]
+
+    def variances(self, factor: float) -> Tensor:
+        exponent = np.clip(np.log10(factor), *self._range)
+        return torch.from_numpy(self._curve(exponent) if self._curve else self._first).exp()
+
+
+class Trials:
+    """Where the outputs are many, only so many examples count as hold 4 million of them."""
+
+    def __init__(
+        self,
+        fit: Fit,
+        problem: Problem,
+        batches: Iterable[Batch],
+        probes: int,
+        exponents: Sequence[float],
+        free_prior: bool,
+    ) -> None:
+        self._fit, self.free_prior = fit, free_prior
+        self.exponents = exponents if free_prior else (0.0,)
+        """Of the factors that may be tried."""
+        self.scaled = _what_scales(problem.likelihood)
+        # A Gaussian's noise divides the curvature, so under a fixed prior it shifts their balance.
+        self._power = 0
+        if isinstance(fit.likelihood, Gaussian) and not isinstance(fit.structure, Implicit):
+            self._power = fit.record.curvature.noise_power
+        exponents = exponents if self._power and self.scaled else self.exponents
+        family = [fit.structure.with_prior_times(10**each) for each in exponents]
+        if self.classifies:  # for novelty
+            family.append(fit.structure.without_core())
+        chunks, room = [], _MOST_OUTPUTS
+        probes = min(max(probes, 2), COUPLED_OUTPUTS)
+        for spread in spreads(fit, batches, family, probes, problem.budget):
+            output, target = spread.output, fit.likelihood.conformed(spread.output, spread.batch)
+            fitting = slice(max(1, room // output[0].numel()))
+            variances = spread.variances.transpose(0, 1)
+            chunks.append((output[fitting].double(), target[fitting], variances[fitting]))
+            if (room := room - output.numel()) <= 0:
+                break
+        alike = groupby(chunks, lambda chunk: (chunk[0].shape[1:], chunk[1].shape[1:]))
+        self._pieces = [_Piece(group, exponents) for _, group in alike]
+        self.examples = sum(len(piece.output) for piece in self._pieces)
+        self.observations = sum(fit.likelihood.observations(p.target) for p in self._pieces)
+
+    @classmethod
+    def on_validation(cls, fit: Fit, problem: Problem, free_prior: bool) -> Trials:
+        data = problem.validation
+        assert data is not None
+        examples = data.examples or sum(map(len, data))
+        batches = tracked(data, "Calibrating", examples, problem.progress)
+        probes = 8 * problem.affordable_rows // examples
+        trials = cls(fit, problem, batches, probes, _AROUND, free_prior)
+        check_observed(trials.observations, "the validation data")
+        return trials
+
+    @classmethod
+    def on_training_sample(cls, fit: Fit, problem: Problem, free_prior: bool) -> Trials:
+        batches = problem.sample(_MOST_TRAINING_EXAMPLES)
+        probes = problem.affordable_rows // sum(map(len, batches))
+        return cls(fit, problem, batches, probes, _ABOVE, free_prior)
+
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self._fit.likelihood, Classification)
+
+    def losses(self, setting: Setting | None, smoothed: bool = False) -> Tensor:
+        """(example,): the negative log-likelihood, of the network alone if there is no setting.
+
+        Labels that are all predicted rightly would ask for infinite confidence. So if they are
+        `smoothed`, the runner-up gets a share of one in their number, much as in Platt (1999).
+        """
+        likelihood, scale = self._parts(setting or Setting())
+        losses = []
+        for piece in self._pieces:
+            variances = self._variances(piece, setting) if setting else torch.zeros(1, 1)
+            prediction = from_variances(likelihood, piece.output, variances, scale)
+            loss = -prediction._log_prob(piece.target)
+            if smoothed and isinstance(prediction, ClassPrediction):
+                observed = prediction._likelihood.target_probs(piece.output, piece.target).sum(-1)
+                second = prediction._log_probs.topk(2).values[..., 1].clamp(min=_MASKED)
+                doubt = -per_example(observed * second)
+                loss = loss.lerp(doubt, 1 / (self.observations + 2))
+            losses.append(loss)
+        return torch.cat(losses)
+
+    def applied(self, setting: Setting) -> Fit:
+        fit, structure = self._fit, self._fit.structure
+        likelihood, scale = self._parts(setting)
+        shrunk = setting.scale**-self._power
+        if setting.factor != 1 or shrunk != 1:
+            factor = setting.factor * shrunk if self.free_prior else 1.0
+            structure = structure.with_prior(structure.prior.times(factor), shrunk)
+        usual = None
+        if self.classifies:
+            means = torch.cat([piece.for_novelty for piece in self._pieces])
+            usual = float(means.quantile(_USUAL))
+        record = fit.record
+        if isinstance(likelihood, Gaussian) and record.misfit is not None:
+            record = record.with_noise_times(setting.scale)
+        calibration = Calibration(scale, 1 / setting.factor, usual)
+        return Fit(fit.linearisation, likelihood, structure, record, calibration)
+
+    def _variances(self, piece: _Piece, setting: Setting) -> Tensor:
+        grown: float = setting.scale**self._power
+        return grown * piece.variances(setting.factor if self.free_prior else grown)
+
+    def _parts(self, setting: Setting) -> tuple[Likelihood, float]:
+        """A Gaussian holds its own noise. Other likelihoods are given a scale when predicting."""
+        likelihood = self._fit.likelihood
+        if isinstance(likelihood, Gaussian) and likelihood.noise is not None:
+            return likelihood.with_settings(noise=likelihood.noise * setting.scale), 1.0
+        return likelihood, setting.scale
+
+
+def _what_scales(given: Likelihood) -> str | None:
+    if isinstance(given, Classification):
+        return "the logits are"
+    unknown = isinstance(given, Gaussian) and given.noise is None
+    return "the noise is" if unknown or isinstance(given, Heteroscedastic) else None

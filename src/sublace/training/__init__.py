@@ -1,0 +1,1 @@
+"""Stochastic gradient descent, on a private copy of the model."""

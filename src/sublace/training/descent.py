@@ -1,0 +1,46 @@
+"""Gradient steps on the negative log-likelihood."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from sublace.data.batch import Batch
+from sublace.errors import SublaceError
+from sublace.problem import Problem
+
+
+class Descent:
+    """A copy of the model in train mode, in which only the `trained` parameters need gradients."""
+
+    def __init__(self, problem: Problem, trained: Collection[str]) -> None:
+        self._problem = problem
+        self.network = problem.private_copy()
+        self.network.model.train()
+        for name, parameter in self.network.differentiable.items():
+            parameter.requires_grad_(name in trained)
+        self.parameters = {name: self.network.parameters[name] for name in trained}
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The mean over the examples. A noise that is not known counts as one."""
+        network, likelihood = self.network, self._problem.likelihood
+        with torch.enable_grad():
+            output = network.as_it_is(self._problem.runner.inputs(batch)).to(network.dtype)
+            if output.isnan().any() or output.isposinf().any():
+                self._problem.runner(batch)  # which names a fault in the data
+                raise SublaceError("Training diverged. Lower learning_rate, or scale the data.")
+            target = likelihood.conformed(output.detach(), batch)
+            return -likelihood.log_prob(output, target).sum() / len(batch)
+
+    def step(self, batch: Batch, optimiser: torch.optim.Optimizer) -> None:
+        optimiser.zero_grad()
+        self.loss(batch).backward()
+        optimiser.step()
+
+    def held_out_loss(self, batches: Iterable[Batch]) -> float:
+        """In eval mode, summed over the examples."""
+        problem, total = self._problem, 0.0
+        with self.network.borrowed():
+            for chunk in problem.runner.forward_chunks(batches, problem.budget):
+                total += float(self.loss(chunk)) * len(chunk)
+        return total

@@ -1,0 +1,1 @@
+"""Experiments on public data, through the public interface."""
