@@ -16,12 +16,14 @@ STEPS = 3000
 MOST_TEST_ROWS = 2000
 
 
-def measure(name: str, column: int, width: int) -> dict[str, float]:
+def measure(name: str, column: int, width: int, decay: float) -> dict[str, float]:
     split = data.gap_split(data.table(name), column)
     inputs = split.test[0][:: math.ceil(len(split.test[0]) / MOST_TEST_ROWS)]
     epochs = math.ceil(STEPS / math.ceil(len(split.train[0]) / 128))
     model = models.mlp(inputs.shape[1], width, seed=column)
-    model = sublace.train(model, split.train, "gaussian", epochs=epochs, learning_rate=5e-3)
+    model = sublace.train(
+        model, split.train, "gaussian", epochs=epochs, learning_rate=5e-3, weight_decay=decay
+    )
 
     # Every posterior gets the prior and the noise that the evidence gives the exact one.
     exact = sublace.laplace(model, split.train, "gaussian", structure="full")
@@ -45,9 +47,9 @@ def measure(name: str, column: int, width: int) -> dict[str, float]:
     return result
 
 
-def row(name: str, width: int) -> dict[str, object]:
+def row(name: str, width: int, decay: float) -> dict[str, object]:
     splits = [
-        remembered(f"fidelity/{name}-{width}-{column}", measure, name, column, width)
+        remembered(f"fidelity/{name}-{width}-{decay}-{column}", measure, name, column, width, decay)
         for column in range(data.table(name).shape[1] - 1)
     ]
     values = {key: np.array([split[key] for split in splits]) for key in splits[0]}
@@ -64,8 +66,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m studies.fidelity", description=__doc__)
     parser.add_argument("names", nargs="*", default=data.UCI)
     parser.add_argument("--width", type=int, default=50)
+    parser.add_argument("--weight-decay", type=float, default=1e-3)
     arguments = parser.parse_args()
-    print(markdown([row(name, arguments.width) for name in arguments.names]))
+    print(
+        markdown([row(name, arguments.width, arguments.weight_decay) for name in arguments.names])
+    )
 
 
 if __name__ == "__main__":

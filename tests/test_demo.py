@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from sublace.cli import app
 
 _ROW = re.compile(
-    r"(?m)^(clean|rotated \d+) .*?(network alone|posterior) +([\d.]+) +([\d.]+)% +([\d.]+)$"
+    r"(?m)^(clean|rotated \d+) .*?(network alone|posterior) +([\d.]+) +([\d.]+)% +([\d.]+)%$"
 )
 
 
@@ -22,12 +22,13 @@ def test_demo_prints_the_comparison_and_draws_it(tmp_path, monkeypatch):
     assert "uniform guess" in result.output and "generic" not in result.output
 
     rows = _ROW.findall(result.output)
-    nll, accuracy, error = ({row[:2]: float(row[i]) for row in rows} for i in (2, 3, 4))
+    nll, accuracy, confidence = ({row[:2]: float(row[i]) for row in rows} for i in (2, 3, 4))
     assert min(accuracy["clean", "network alone"], accuracy["clean", "posterior"]) > 90
-    assert nll["clean", "posterior"] < 0.4
+    assert nll["clean", "posterior"] < 1.25 * nll["clean", "network alone"]
     for digits in ("rotated 30", "rotated 60", "rotated 90"):
         assert nll[digits, "posterior"] < 0.8 * nll[digits, "network alone"]
-        assert error[digits, "posterior"] < error[digits, "network alone"]
+        assert accuracy[digits, "posterior"] == accuracy[digits, "network alone"]
+        assert confidence[digits, "posterior"] < confidence[digits, "network alone"]
 
     pixels = imread(tmp_path / "sublace-demo.png")
     redness = pixels[..., 0] - pixels[..., 2]

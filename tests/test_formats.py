@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import sublace
-from sublace.storage import FORMAT
+from sublace.files import FORMAT
 
 FOLDER = Path(__file__).parent / "fixtures"
 FIXTURES = {

@@ -30,7 +30,7 @@ def rule(request):
 def coupled(request, monkeypatch):
     if request.param:
         monkeypatch.setattr("sublace.selection.core.COUPLED", COUPLED)
-        monkeypatch.setattr("sublace.selection.core._LITTLE_WORK", 0)
+        monkeypatch.setattr("sublace.selection.core._FITTING_WORK", 0)
         monkeypatch.setattr("sublace.selection.predictive.COUPLED", SIZE + COUPLED)
         monkeypatch.setattr("sublace.selection.predictive._CONTENDERS", 0)
         monkeypatch.setattr("sublace.selection.predictive._CONTENDERS_PER_CHOICE", 2)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sublace import storage
+from sublace import files, storage
 from sublace.curvature.fit import change_prior, extend
 from sublace.curvature.record import Fit
 from sublace.errors import SublaceError, positive_integer
@@ -203,7 +203,7 @@ class Posterior:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, without the model. A failure leaves an older file whole."""
-        storage.write(path, self._fit, self._fingerprint)
+        files.write(path, *encoded(self))
 
     @property
     def _network(self) -> Network:
@@ -251,5 +251,21 @@ def load(
         forward: The function that the fit was given, if any. A file cannot hold code.
         likelihood: The fit's likelihood, if it was the user's own subclass.
     """
+    with files.opened(path) as contents:
+        return decoded(contents, model, forward, likelihood, path)
+
+
+def encoded(posterior: Posterior) -> files.Contents:
+    return storage.encoded(posterior._fit, posterior._fingerprint)
+
+
+def decoded(
+    contents: files.Contents,
+    model: nn.Module,
+    forward: Forward | None = None,
+    likelihood: str | Likelihood | None = None,
+    source: object = "The posterior",
+) -> Posterior:
     with torch.inference_mode(False):
-        return Posterior._around(*storage.read(path, Network(model, forward), likelihood))
+        network = Network(model, forward)
+        return Posterior._around(*storage.decoded(contents, network, likelihood, source))

@@ -1,23 +1,16 @@
-"""The file format: one safetensors file, described in docs/file-format.md."""
+"""A Laplace fit as the contents of a file."""
 
-import hashlib
-import json
-import operator
-import os
-import uuid
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from sublace import likelihoods, structures, subspaces
 from sublace.curvature.record import Calibration, Fit, Record
 from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError
-from sublace.fingerprint import Fingerprint, checksum, difference
+from sublace.files import Contents, into, under
+from sublace.fingerprint import Fingerprint, difference
 from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Categorical, Gaussian, Likelihood
 from sublace.network import Network
@@ -25,17 +18,12 @@ from sublace.prior import Prior
 from sublace.runner import Runner
 from sublace.subsets import Part, Subset
 
-FORMAT = 1
 
-
-def write(path: str | os.PathLike[str], fit: Fit, fingerprint: Fingerprint) -> None:
+def encoded(fit: Fit, fingerprint: Fingerprint) -> Contents:
     structure, subset = fit.structure, fit.structure.subset
     network = fit.linearisation.runner.network
-    tensors = {f"structure/{name}": tensor for name, tensor in structure.tensors().items()}
-    tensors |= {f"subset/{name}": tensor for name, tensor in subset.tensors().items()}
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = into("structure", structure.tensors()) | into("subset", subset.tensors())
     header = {
-        "format": FORMAT,
         "method": "laplace",
         "structure": structure.name,
         "settings": structure.settings(),
@@ -54,70 +42,27 @@ def write(path: str | os.PathLike[str], fit: Fit, fingerprint: Fingerprint) -> N
         "record": asdict(fit.record),
         "calibration": asdict(fit.calibration),
         "fingerprint": fingerprint,
-        "checksums": {name: checksum(tensor) for name, tensor in tensors.items()},
     }
-    text = json.dumps(header, default=operator.index)
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # save_file makes it private
-        save_file(tensors, draft, {"sublace": text, "sha256": _digest(text)})
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        os.replace(draft, target)
-    except (OSError, SafetensorError) as error:
-        raise SublaceError(f"Cannot save to {path}: {error}. Nothing was changed.") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def read(
-    path: str | os.PathLike[str], network: Network, likelihood: str | Likelihood | None
-) -> tuple[Fit, Fingerprint]:
-    try:
-        header, tensors = _open(path)
-        if change := difference(header["fingerprint"], network.model):
-            raise SublaceError(
-                f"{path} was fitted to another model: {change}. Load it beside the same weights."
-            )
-        if header["needs_forward"] and network.forward is None:
-            raise SublaceError(
-                f"{path} was fitted with forward=, which a file cannot hold. Pass it to load too."
-            )
-        if network.forward is not None and not header["needs_forward"]:
-            raise SublaceError(f"{path} was fitted without forward=. Leave it out of load too.")
-        return _rebuild(header, tensors, network, likelihood), header["fingerprint"]
-    except OSError as error:
-        raise SublaceError(f"Cannot read {path}: {error}") from error
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise SublaceError(
-            f"{path} is truncated, damaged or not a saved posterior ({error!r}). Save it again."
-        ) from error
-
-
-def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-        header = json.loads(metadata["sublace"])
-        if header["format"] > FORMAT:
-            raise SublaceError(
-                f"{path} has the newer format version {header['format']}, and this release reads "
-                f"up to {FORMAT}. Upgrade sublace."
-            )
-        if _digest(metadata["sublace"]) != metadata["sha256"]:
-            raise SublaceError(f"{path} is damaged: its header fails its checksum. Save it again.")
-        # Cloned out of the mapped file, which may be overwritten and is not aligned for BLAS.
-        tensors = {name: file.get_tensor(name).clone() for name in header["checksums"]}
-    for name, tensor in tensors.items():
-        if checksum(tensor) != header["checksums"][name]:
-            raise SublaceError(f"{path} is damaged: {name!r} fails its checksum. Save it again.")
     return header, tensors
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def decoded(
+    contents: Contents, network: Network, likelihood: str | Likelihood | None, source: object
+) -> tuple[Fit, Fingerprint]:
+    header, tensors = contents
+    if header["method"] != "laplace":
+        raise SublaceError(f"{source} holds a {header['method']}, which sublace.load cannot open.")
+    if change := difference(header["fingerprint"], network.model):
+        raise SublaceError(
+            f"{source} was fitted to another model: {change}. Load it beside the same weights."
+        )
+    if header["needs_forward"] and network.forward is None:
+        raise SublaceError(
+            f"{source} was fitted with forward=, which a file cannot hold. Pass it to load too."
+        )
+    if network.forward is not None and not header["needs_forward"]:
+        raise SublaceError(f"{source} was fitted without forward=. Leave it out of load too.")
+    return _rebuild(header, tensors, network, likelihood), header["fingerprint"]
 
 
 def _rebuild(
@@ -126,10 +71,10 @@ def _rebuild(
     network: Network,
     likelihood: str | Likelihood | None,
 ) -> Fit:
-    subset = _subset(header["subset"], _under("subset/", tensors)).to(network.device)
+    subset = _subset(header["subset"], under("subset", tensors)).to(network.device)
     precisions, distances = header["prior"]["precisions"], header["prior"]["distances"]
     prior = Prior(tuple(precisions), tuple(subset.sizes), tuple(distances))
-    own = {name: t.to(network.device) for name, t in _under("structure/", tensors).items()}
+    own = {name: t.to(network.device) for name, t in under("structure", tensors).items()}
     structure = structures.BY_NAME[header["structure"]].restore(
         subset, prior, own, header.get("settings")
     )
@@ -138,10 +83,6 @@ def _rebuild(
     likelihood = _restore(header["likelihood"], likelihood)
     calibration = Calibration(**header.get("calibration", {}))
     return Fit(linearisation, likelihood, structure, record, calibration)
-
-
-def _under(folder: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(folder): t for name, t in tensors.items() if name.startswith(folder)}
 
 
 def _subset(saved: dict[str, Any], tensors: dict[str, Tensor]) -> Subset:

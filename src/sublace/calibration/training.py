@@ -10,7 +10,7 @@ from sublace.calibration.trials import Setting, Trials
 _RELATIVE_HARM = 0.1
 _ABSOLUTE_HARM = 0.01
 """In nats a label."""
-_LARGEST_SCALE = 1e3
+_LARGEST_SCALE = 1e6
 
 
 def widest_harmless(trials: Trials) -> tuple[Setting, str]:

@@ -11,11 +11,12 @@ _PRINTED_ANGLES = (0, 30, 60, 90)
 
 
 def run(out: Path) -> None:
-    train, held_out = digits.split()
+    held_out, validation, train = digits.split()
     print(f"Training a small CNN on {len(train[0]):,} upright digits ...", flush=True)
     model = digits.trained_network(*train)
 
-    posterior = sublace.subnetwork(model, train, "categorical")
+    print("Fitting its posterior ...", flush=True)
+    posterior = sublace.subnetwork(model, train, "categorical", validation=validation)
     print(f"\n{posterior.summary()}\n")
 
     print(f"Scoring {len(held_out[0])} held-out digits, upright and rotated ...", flush=True)
@@ -23,8 +24,8 @@ def run(out: Path) -> None:
     print(f"\n{_table(scores)}\n")
     print(
         "NLL is the negative log-likelihood in nats. Lower is better, and a uniform guess\n"
-        f"scores {math.log(digits.CLASSES):.2f}. Calibration error is the mean gap between "
-        "confidence and accuracy."
+        f"scores {math.log(digits.CLASSES):.2f}. A calibrated predictor is as "
+        "confident as it is accurate."
     )
 
     figure.draw(posterior, *held_out, scores).savefig(out, dpi=150)
@@ -32,13 +33,12 @@ def run(out: Path) -> None:
 
 
 def _table(scores: dict[str, dict[int, Scores]]) -> str:
-    lines = [f"{'digits':<16}{'predictor':<15}{'NLL':>6}{'accuracy':>10}{'calibration error':>19}"]
+    lines = [f"{'digits':<16}{'predictor':<15}{'NLL':>6}{'accuracy':>10}{'confidence':>12}"]
     for angle in _PRINTED_ANGLES:
         label = f"rotated {angle} deg" if angle else "clean"
         for method, name in METHODS.items():
             row = scores[method][angle]
             lines.append(
-                f"{label:<16}{name:<15}{row.nll:>6.3f}{row.accuracy:>10.1%}"
-                f"{row.calibration_error:>19.3f}"
+                f"{label:<16}{name:<15}{row.nll:>6.3f}{row.accuracy:>10.1%}{row.confidence:>12.1%}"
             )
     return "\n".join(lines)

@@ -7,7 +7,7 @@ from torch import Tensor
 import sublace
 from sublace.demo.digits import rotated
 
-ANGLES = range(0, 91, 10)
+ANGLES = range(0, 91, 15)
 METHODS = {"map": "network alone", "glm": "posterior"}
 
 
@@ -15,7 +15,6 @@ METHODS = {"map": "network alone", "glm": "posterior"}
 class Scores:
     nll: float
     accuracy: float
-    calibration_error: float
     confidence: float
     """The mean probability of the predicted class."""
 
@@ -33,11 +32,10 @@ def compare(
 
 
 def _score(posterior: sublace.Posterior, images: Tensor, labels: Tensor, method: str) -> Scores:
-    metrics = sublace.evaluate(posterior, (images, labels), method=method, progress=False)
-    probs = posterior.predict(images, method=method, progress=False).probs
+    prediction = posterior.predict(images, method=method, progress=False)
+    confidence, guess = prediction.probs.max(-1)
     return Scores(
-        nll=-metrics["log_likelihood"],
-        accuracy=metrics["accuracy"],
-        calibration_error=metrics["calibration_error"],
-        confidence=float(probs.amax(-1).mean()),
+        nll=-float(prediction.log_prob(labels).mean()),
+        accuracy=float((guess == labels).double().mean()),
+        confidence=float(confidence.mean()),
     )

@@ -9,22 +9,22 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from sublace.isolation import seeded
+from sublace.methods.train import train
 
 CLASSES = 10
 
 _HELD_OUT = 500
-_EPOCHS = 40
-_BATCH = 64
+_VALIDATION = 300
 
 
-def split(seed: int = 0) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Training and held-out (images, labels), with (example, 1, 8, 8) images in [0, 1]."""
+def split(seed: int = 0) -> list[tuple[Tensor, Tensor]]:
+    """Held-out, validation and training (images, labels). Images are (1, 8, 8), in [0, 1]."""
     data = load_digits()
     images = torch.tensor(data.images, dtype=torch.float32)[:, None] / 16
     labels = torch.tensor(data.target)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-    held_out, train = order[:_HELD_OUT], order[_HELD_OUT:]
-    return (images[train], labels[train]), (images[held_out], labels[held_out])
+    parts = order.tensor_split([_HELD_OUT, _HELD_OUT + _VALIDATION])
+    return [(images[rows], labels[rows]) for rows in parts]
 
 
 def rotated(images: Tensor, degrees: float) -> Tensor:
@@ -47,12 +47,12 @@ def trained_network(images: Tensor, labels: Tensor, seed: int = 0) -> nn.Module:
             nn.ReLU(),
             nn.Linear(32, CLASSES),
         )
-        optimiser = torch.optim.Adam(model.parameters(), lr=3e-3, weight_decay=1e-4)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _EPOCHS)
-        for _ in range(_EPOCHS):
-            for rows in torch.randperm(len(labels)).split(_BATCH):
-                optimiser.zero_grad()
-                nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
-                optimiser.step()
-            schedule.step()
-    return model
+    return train(
+        model,
+        (images, labels),
+        "categorical",
+        epochs=40,
+        batch_size=64,
+        learning_rate=3e-3,
+        seed=seed,
+    )

@@ -26,8 +26,8 @@ def draw(
 ) -> Figure:
     figure = Figure(figsize=(13.5, 5.4), layout=ConstrainedLayoutEngine(h_pad=0.07, w_pad=0.07))
     figure.suptitle(
-        f"A CNN trained on upright digits, alone and with a posterior over "
-        f"{len(posterior.subset):,} of its weights",
+        f"A CNN trained on upright digits, alone and with a posterior over its "
+        f"{len(posterior.subset):,} weights (a core of {len(posterior.core):,})",
         fontsize=14,
         fontweight="bold",
     )
@@ -85,8 +85,9 @@ def _nll(axes: Axes, scores: dict[str, dict[int, Scores]]) -> None:
 def _confidence(axes: Axes, scores: dict[str, dict[int, Scores]]) -> None:
     for method, name in METHODS.items():
         rows, colour = [scores[method][angle] for angle in ANGLES], _COLOURS[method]
-        confidence, accuracy = [row.confidence for row in rows], [row.accuracy for row in rows]
+        confidence = [row.confidence for row in rows]
         axes.plot(ANGLES, confidence, "o-", color=colour, markersize=4, label=f"{name}: confidence")
-        axes.plot(ANGLES, accuracy, "--", color=colour, linewidth=1, label=f"{name}: accuracy")
+    accuracy = [row.accuracy for row in scores["map"].values()]
+    axes.plot(ANGLES, accuracy, "--", color=_GREY, linewidth=1, label="accuracy of both")
     axes.set(ylabel="mean confidence and accuracy (equal if calibrated)", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -71,6 +71,10 @@ class Likelihood:
         count = output[0].numel()
         return torch.arange(count).view((1, -1) if count <= COUPLED_OUTPUTS else (-1, 1))
 
+    def rescaled(self, output: Tensor, scale: float) -> Tensor:
+        """The output under a calibrated scale, for a likelihood that takes one."""
+        raise NotImplementedError
+
     def score(self, output: Tensor, target: Tensor) -> Tensor:
         """The gradient of the log-density in the outputs."""
         with torch.enable_grad():

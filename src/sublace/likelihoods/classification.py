@@ -44,6 +44,9 @@ class Classification(Likelihood, ABC):
         """An output that has these probabilities."""
         return self.like_output(log_probs)
 
+    def rescaled(self, output: Tensor, scale: float) -> Tensor:
+        return output * scale
+
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         return expected_log(self.target_probs(output, target), self.log_probs(output))
 

@@ -130,6 +130,10 @@ class Heteroscedastic(Regression):
         (location, log_noise), (epistemic, spread) = mean.chunk(2, -1), variance.chunk(2, -1)
         return location, epistemic, (log_noise + spread / 2).exp()
 
+    def rescaled(self, output: Tensor, scale: float) -> Tensor:
+        location, log_noise = output.chunk(2, -1)
+        return torch.cat([location, log_noise + 2 * math.log(scale)], -1)
+
     def hessian_root(self, output: Tensor, target: Tensor, passes: int) -> Iterator[Tensor]:
         log_noise = output.chunk(2, -1)[1]
         scales = (-log_noise / 2).exp(), torch.full_like(log_noise, math.sqrt(0.5))

@@ -82,11 +82,10 @@ class ClassPrediction(Prediction):
             return self._averages[0]
         if self._link == "bridge":
             return self._log_concentrations.log_softmax(-1).to(self.output_mean.dtype)
-        logits = self._outputs if self._link == "probit" else self._logits
+        logits = self._calibrated(self._outputs) if self._link == "probit" else self._logits
         var = logits.var
         if self._link in ("auto", "shared_probit") and isinstance(self._likelihood, Categorical):
-            weights = centring_weights(self._likelihood.classes_last(logits.mean))
-            shared = (weights * self._likelihood.classes_last(var)).sum(-1, keepdim=True)
+            shared = (self._weights * self._likelihood.classes_last(var)).sum(-1, keepdim=True)
             var = self._likelihood.like_output(shared)
         return self._likelihood.log_probs(logits.mean * (1 + math.pi / 8 * var).rsqrt())
 
@@ -98,7 +97,7 @@ class ClassPrediction(Prediction):
             mean, variance = map(self._likelihood.classes_last, (mean, variance))
         else:  # as two centred logits
             mean, variance = torch.stack([-mean, mean], -1) / 2, variance[..., None] / 4
-        live = centring_weights(mean) > 0
+        live = self._weights > 0
         classes = live.sum(-1, keepdim=True).double().clamp(min=2)
         inverse_sum = (-mean).masked_fill(~live, -math.inf).logsumexp(-1, keepdim=True)
         scaled = torch.logaddexp((1 - 2 / classes).log(), mean + inverse_sum - 2 * classes.log())
@@ -107,7 +106,14 @@ class ClassPrediction(Prediction):
     @cached_property
     def _logits(self) -> Outputs:
         softmax = isinstance(self._likelihood, Categorical)
-        return self._outputs.centred() if softmax else self._outputs
+        return self._calibrated(self._outputs.centred() if softmax else self._outputs)
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        """(example, *position, class): equal for the classes that are not masked out."""
+        if isinstance(self._likelihood, Categorical):
+            return centring_weights(self._likelihood.classes_last(self.output_mean))
+        return self.output_mean.new_full((*self.output_mean.shape, 2), 0.5)
 
     @cached_property
     def _averages(self) -> tuple[Tensor, Tensor]:

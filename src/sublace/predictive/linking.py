@@ -1,19 +1,16 @@
 """From a distribution over the raw outputs to one over the targets."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sublace.likelihoods import Categorical, Likelihood
+from sublace.likelihoods import Likelihood
 from sublace.likelihoods.classification import Classification
 from sublace.likelihoods.regression import Regression
 from sublace.predictive.classification import ClassPrediction
 from sublace.predictive.options import Options
-from sublace.predictive.outputs import Outputs, centring_weights
+from sublace.predictive.outputs import Outputs
 from sublace.predictive.prediction import Prediction
 from sublace.predictive.regression import GaussianPrediction, MixturePrediction
 
@@ -31,8 +28,8 @@ def linked(
     """With a calibrated `scale` on the logits' mean, or on a noise that the network predicts."""
     shared: dict[str, Any] = {
         "method": method,
-        "_outputs": outputs if scale == 1 else _rescaled(outputs, likelihood, scale),
-        "_raw_mean": outputs.mean,
+        "_outputs": outputs,
+        "_scale": scale,
         "_samples": options.samples or _OUTPUT_DRAWS,
         "_seed": options.seed,
         "_novelty": novelty,
@@ -53,17 +50,3 @@ def from_variances(
     var = variances.to(output).expand(len(output), output[0].numel()).reshape(output.shape)
     outputs = Outputs(output, var, likelihood.coupled(output).to(output.device), centred_var=var)
     return linked("glm", outputs, likelihood, Options(), scale)
-
-
-def _rescaled(outputs: Outputs, likelihood: Likelihood, scale: float) -> Outputs:
-    mean = outputs.mean
-    if isinstance(likelihood, Categorical):  # whose masked classes must stay recognisable
-        live = outputs.ungrouped(centring_weights(outputs.grouped(mean))) > 0
-        shift = mean.masked_fill(~live, 0) * (scale - 1)
-    elif isinstance(likelihood, Classification):
-        shift = mean.nan_to_num(neginf=0) * (scale - 1)
-    else:  # the second half of the last axis holds log-variances
-        shift = torch.zeros_like(mean)
-        shift[..., mean.shape[-1] // 2 :] = 2 * math.log(scale)
-    draws = None if outputs.draws is None else outputs.draws + shift[:, None]
-    return replace(outputs, mean=mean + shift, draws=draws)

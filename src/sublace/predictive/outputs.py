@@ -84,6 +84,13 @@ class Outputs:
         blocks = self.blocks - cross - cross.mT + weights[..., None, :] @ cross
         return replace(Outputs.from_blocks(mean, self.groups, blocks), draws=self.draws)
 
+    def moved_to(self, mean: Tensor) -> Outputs:
+        """With the same spread around another mean."""
+        if self.draws is None:
+            return replace(self, mean=mean)
+        shift = (mean - self.mean).nan_to_num(0)  # a masked logit stays put
+        return replace(self, mean=mean, draws=self.draws + shift[:, None])
+
     def quadrature(self, count: int, seed: int) -> Iterator[Tensor]:
         """Blocks of (draw, example, *output) draws for taking expectations.
 

@@ -29,8 +29,7 @@ class Prediction(ABC):
     method: str
     """The predictive that ran, which tells what `"auto"` chose."""
     _outputs: Outputs
-    """After any calibrated scale."""
-    _raw_mean: Tensor
+    _scale: float
     _likelihood: Likelihood
     _samples: int
     _seed: int
@@ -42,7 +41,7 @@ class Prediction(ABC):
     @property
     def output_mean(self) -> Tensor:
         """The mean of the network's raw outputs, in their shape, before any calibrated scale."""
-        return self._raw_mean
+        return self._outputs.mean
 
     @property
     def output_var(self) -> Tensor:
@@ -130,7 +129,12 @@ class Prediction(ABC):
     def _log_prob(self, target: Tensor) -> Tensor: ...
 
     def _draw_outputs(self, count: int, seed: int) -> Tensor:
-        return self._outputs.sample(count, seed)
+        return self._calibrated(self._outputs).sample(count, seed)
+
+    def _calibrated(self, outputs: Outputs) -> Outputs:
+        if self._scale == 1:
+            return outputs
+        return outputs.moved_to(self._likelihood.rescaled(outputs.mean, self._scale))
 
     def _quantile(self, probability: float) -> Tensor:
         self._not_offered("interval", "probs")

@@ -41,7 +41,7 @@ class GaussianPrediction(_FromMoments):
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._likelihood.moments(self._outputs.mean, self.output_var)
+        return self._likelihood.moments(self._calibrated(self._outputs).mean, self.output_var)
 
     def _log_prob(self, target: Tensor) -> Tensor:
         return per_example(Normal(self.mean, self.total.sqrt()).log_prob(target))
@@ -70,7 +70,9 @@ class MixturePrediction(_FromMoments):
 
     @cached_property
     def _draws(self) -> Tensor:
-        return torch.cat(list(self._outputs.quadrature(self._samples, self._seed)))
+        return torch.cat(
+            list(self._calibrated(self._outputs).quadrature(self._samples, self._seed))
+        )
 
     @cached_property
     def _sorted_targets(self) -> Tensor:

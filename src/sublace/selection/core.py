@@ -8,8 +8,9 @@ from sublace.selection.predictive import COUPLED, shortlist
 from sublace.selection.request import Choice, Request
 from sublace.structures import Remainder, Structure
 
-# Coupling every coordinate may take this many multiply-adds over the training data.
-_LITTLE_WORK = 2**38
+# Coupling every coordinate may take this many multiply-adds to fit, and to predict one example.
+_FITTING_WORK = 2**38
+_PREDICTING_WORK = 2**24
 
 
 def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Structure]:
@@ -21,10 +22,12 @@ def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Structure]
         case passes, Remainder() as measured if len(measured.coupled) == others:
             return passes, measured
     affordable = problem.budget // (BYTES_PER_ENTRY * max(1, len(core))) - len(core)
-    work = request.training_rows * len(core) * others
+    cheap = len(core) * others <= min(
+        _FITTING_WORK / request.training_rows, _PREDICTING_WORK / problem.sample_output.numel()
+    )
     if not len(core):
         coupled = core
-    elif others <= affordable and (others <= COUPLED or work <= _LITTLE_WORK):
+    elif others <= affordable and (others <= COUPLED or cheap):
         outside = torch.ones(len(frame), dtype=torch.bool, device=core.device)
         coupled = outside.index_fill_(0, core, False).nonzero()[:, 0]
     elif choice.measured:
