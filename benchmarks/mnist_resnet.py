@@ -86,7 +86,15 @@ def train() -> None:
 def fit() -> None:
     model, loader = _trained(), data.mnist(FIT_IMAGES).loader(FIT_IMAGES, batch_size=256)
     with _timed(f"subnetwork of {SIZE:,} weights from {FIT_IMAGES:,} images"):
-        posterior = sublace.subnetwork(model, loader, "categorical", size=SIZE)
+        posterior = sublace.subnetwork(
+            model,
+            loader,
+            "categorical",
+            size=SIZE,
+            rule="magnitude",
+            remainder=False,
+            prior_precision="evidence",
+        )
     with _timed("save"):
         posterior.save(POSTERIOR)
     print(f"file: {POSTERIOR.stat().st_size / 1e6:.0f} MB")

@@ -103,11 +103,10 @@ CASES = {
         partial(sublace.laplace, subset="last_layer"),
         {"method": "glm"},
     ),
-    "resnet-subnetwork": Case(
-        "ResNet-18, subnetwork", 4, _resnet, partial(sublace.subnetwork, size=1000)
-    ),
+    "resnet-default": Case("ResNet-18, default call", 4, _resnet, sublace.subnetwork),
     "resnet-kfac": Case("ResNet-18, all weights", 4, _resnet, _kfac),
     "distilbert-kfac": Case("DistilBERT, all weights", 6, _distilbert, _kfac),
+    "distilbert-default": Case("DistilBERT, default call", 6, _distilbert, sublace.subnetwork),
     "distilgpt2-lora": Case("distilgpt2 with LoRA, next token", 4, _distilgpt2),
     "unet-64": Case("U-Net, 64 x 64", 2, partial(_unet, 64)),
     "unet-256": Case("U-Net, 256 x 256", 2, partial(_unet, 256)),
@@ -126,12 +125,11 @@ def run(case: Case) -> dict[str, Any]:
     fields: list[Tensor] = [prediction.output_var, prediction.probs, prediction.epistemic]
     if not all(values.isfinite().all() and values.max() > 0 for values in fields):
         raise ValueError("The prediction is zero or not finite.")
-    facts = dict(line.split()[:2] for line in posterior.summary().split("\n\n")[0].splitlines())
     return {
         "weights": len(posterior.subset),
         "inputs": len(prediction.output_var),
         "outputs": prediction.output_var[0].numel(),
-        "structure": facts["structure"],
+        "structure": posterior._fit.structure.name,
         "predictive": prediction.method,
         "fit": fitted - start,
         "predict": time.perf_counter() - fitted,

@@ -16,7 +16,7 @@ from sublace.predictive.predictor import Predictor
 from sublace.reader import Reader
 
 _BINS = 15
-_LEVELS = [step / 20 for step in range(1, 20)]
+LEVELS = [step / 20 for step in range(1, 20)]
 
 
 def evaluate(
@@ -61,19 +61,30 @@ def evaluate(
     return metrics | {"calibration_error": float(gaps.abs().sum()) / count}
 
 
+def confidence_bins(prediction: ClassPrediction, target: Tensor) -> Tensor:
+    """(3, bin): how many labels have that confidence, its sum, and how many are guessed rightly."""
+    probs, truth = _observed(prediction, target)
+    confidence, guess = probs.max(-1)
+    bins = ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
+    columns = torch.stack([torch.ones_like(confidence), confidence, guess == truth.argmax(-1)])
+    return columns.new_zeros(3, _BINS).index_add(1, bins, columns)
+
+
+def _observed(prediction: ClassPrediction, target: Tensor) -> tuple[Tensor, Tensor]:
+    """(label, class): the probabilities, and the truth."""
+    truth = prediction._likelihood.target_probs(prediction.output_mean, target)
+    observed = truth.sum(-1) > 0
+    return prediction._log_probs.detach().exp()[observed].double(), truth[observed].double()
+
+
 def _classification(
     prediction: ClassPrediction, target: Tensor
 ) -> tuple[dict[str, Tensor], Tensor]:
-    likelihood = prediction._likelihood
-    truth = likelihood.target_probs(prediction.output_mean, target)
-    observed = truth.sum(-1) > 0
-    probs, truth = prediction._log_probs.exp()[observed].double(), truth[observed].double()
-    confidence, guess = probs.max(-1)
-    correct = (guess == truth.argmax(-1)).double()
-    bins = ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
-    gaps = confidence.new_zeros(_BINS).index_add(0, bins, confidence - correct)
-    brier = (probs - truth).square().sum(-1) / (2 if isinstance(likelihood, Bernoulli) else 1)
-    return {"count": observed, "accuracy": correct, "brier": brier}, gaps
+    counts, confidence, correct = confidence_bins(prediction, target)
+    probs, truth = _observed(prediction, target)
+    halved = isinstance(prediction._likelihood, Bernoulli)
+    brier = (probs - truth).square().sum(-1) / (2 if halved else 1)
+    return {"count": counts, "accuracy": correct, "brier": brier}, confidence - correct
 
 
 def _regression(
@@ -83,6 +94,6 @@ def _regression(
         lower, upper = prediction.interval(level)
         return ((lower <= target) & (target <= upper)).double()
 
-    gaps = torch.stack([(covered(each) - each).sum() for each in _LEVELS]) / len(_LEVELS)
+    gaps = torch.stack([(covered(each) - each).sum() for each in LEVELS]) / len(LEVELS)
     errors = (prediction.mean - target).square()
     return {"count": torch.ones_like(errors), "error": errors, "coverage": covered(level)}, gaps

@@ -150,26 +150,27 @@ class Posterior:
         *,
         model: nn.Module | None = None,
         memory: float | None = None,
+        process_group: Any = None,
         seed: int = 0,
         progress: bool | None = None,
     ) -> Posterior:
         """A posterior that has seen more data, with the same subset, prior and noise.
 
         It equals a fit to all the data for `"full"` and `"diag"`. A Kronecker structure keeps its
-        basis, and `"low_rank"` its rank.
+        basis, the remainder its core, and `"low_rank"` its rank.
 
         Args:
             data: The new data alone.
             model: For continual learning, the model after training on them. The new posterior is
                 centred on its weights, at which the new curvature is taken (Ritter et al. 2018).
         """
-        if model is None:
-            self._check_model()
         network = self._network
         target = network.model if model is None else model
         with posed(
-            target, data, self.likelihood, network.forward, memory, seed, progress
+            target, data, self.likelihood, network.forward, memory, seed, progress, process_group
         ) as problem:
+            if model is None:
+                self._check_model()
             self._parameters_of(target)
             now = fingerprint(target)
             fit = replace(self._fit, structure=self._fit.structure.to(problem.network.device))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,21 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sublace import subsets
 from sublace.data.batch import Batch
 from sublace.data.reservoir import Reservoir
 from sublace.errors import SublaceError
+from sublace.fingerprint import fingerprint
 from sublace.isolation import isolated
-from sublace.jacobians.last_layer import last_layer
 from sublace.likelihoods import Likelihood, as_likelihood
 from sublace.memory import budget
+from sublace.naming import SubsetLike, named_subset
 from sublace.network import Forward, Network, copy_of
-from sublace.reader import Reader
+from sublace.ranks import Ranks
+from sublace.reader import Reader, Shard
 from sublace.runner import Runner
 from sublace.subsets import Subset
-from sublace.subspaces import Subspace
-
-SubsetLike = Subset | str | Sequence[str] | Sequence[int] | Tensor
 
 _SIDE_WORK = 2**31
 _SIDE_ROWS = 128, 4096
@@ -43,9 +41,10 @@ class Problem:
     budget: int
     seed: int
     progress: bool | None
-    validation: Reader | None = None
-    reference: Reader | None = None
-    sampling: bool = False
+    ranks: Ranks
+    validation: Reader | None
+    reference: Reader | None
+    sampling: bool
     """Whether `sample` will be called, so that the first pass should collect one on its way."""
 
     @property
@@ -55,6 +54,11 @@ class Problem:
     @property
     def sample_output(self) -> Tensor:
         return self.runner.footprint(self.data.first).output
+
+    @property
+    def own_seed(self) -> int:
+        """For what is drawn for each example, which must be independent between ranks."""
+        return self.seed + 2**32 * self.ranks.rank
 
     @cached_property
     def affordable_rows(self) -> int:
@@ -69,16 +73,25 @@ class Problem:
             return self.data
         return self._reservoir.tap(self.data, self.runner.divisible(self.data.first))
 
-    def sample(self, count: int) -> list[Batch]:
-        """About so many training examples at random, up to half the `affordable_rows`."""
-        assert self.sampling
-        if not self._reservoir.complete:
-            deque(self.batches(), maxlen=0)
-        return self._reservoir.sample(count)
+    def count(self, data: Reader) -> int:
+        """The examples on all ranks, read through if that has not happened yet."""
+        own = sum(map(len, data)) if data.examples is None else data.examples
+        return sum(self.ranks.gather(own, "counting"))
 
-    @cached_property
-    def _reservoir(self) -> Reservoir:
-        return Reservoir(self.affordable_rows // 2, self.seed)
+    def sample(self, count: int, of: Reader | None = None) -> list[Batch]:
+        """About so many examples at random, up to half the `affordable_rows`.
+
+        They are `of` the training data by default. The first rank gets all, and the others none.
+        """
+        reservoir = self._reservoir if of is None else Reservoir(count, self.own_seed)
+        if not reservoir.complete:
+            data = of or self.data
+            deque(reservoir.tap(data, self.runner.divisible(data.first)), maxlen=0)
+        pooled = Reservoir.pooled(self.ranks.gather(reservoir, "sampling"))
+        return [] if self.ranks.rank else pooled.sample(count)
+
+    def subset(self, subset: SubsetLike) -> Subset:
+        return named_subset(self.runner, self.data.first, subset)
 
     def private_copy(self) -> Network:
         """Of the model, for changing its weights."""
@@ -92,35 +105,9 @@ class Problem:
                 )
         return copy
 
-    def subset(self, subset: SubsetLike) -> Subset:
-        """Interpret a user's `subset` argument."""
-        network = self.network
-        if isinstance(subset, Subset):
-            return subsets.rebound(network, subset)
-        if isinstance(subset, str):
-            if subset == "all":
-                return subsets.whole(network, network.candidates, "all weights")
-            if subset == "last_layer":
-                names = last_layer(self.runner, self.data.first)
-                return subsets.whole(network, names, "the last layer")
-            subset = [subset]
-        if isinstance(subset, np.ndarray) and subset.ndim == 2:
-            subset = torch.from_numpy(subset.copy())
-        if isinstance(subset, Tensor) and subset.dim() == 2 and subset.is_floating_point():
-            vectors = subset.detach().to(network.device, network.dtype)
-            return Subspace.spanned_by(self.subset("all"), vectors, network.dtype, "as given")
-        if isinstance(subset, Tensor):
-            return subsets.from_indices(network, subset, "by index")
-        if isinstance(subset, Sequence | np.ndarray):
-            if all(isinstance(glob, str) for glob in subset):
-                names = {name for glob in subset for name in subsets.matching(network, str(glob))}
-                return subsets.whole(network, names, "by name")
-            if (indices := np.array(subset)).dtype.kind in "biuf":
-                return subsets.from_indices(network, torch.from_numpy(indices), "by index")
-        raise SublaceError(
-            f'subset={subset!r} is not understood. Use "all", "last_layer", a list of name globs, '
-            "a 1-D integer tensor of indices, a 2-D tensor of directions, or a sublace.Subset."
-        )
+    @cached_property
+    def _reservoir(self) -> Reservoir:
+        return Reservoir(self.affordable_rows // 2, self.own_seed)
 
 
 @contextmanager
@@ -132,46 +119,69 @@ def posed(
     memory: float | None,
     seed: int,
     progress: bool | None,
+    process_group: Any = None,
+    *,
     validation: Any = None,
     reference: Any = None,
     sampling: bool = False,
 ) -> Iterator[Problem]:
     """Set a problem up, and isolate the work on it from the caller's global state."""
-    likelihood = as_likelihood(likelihood)
-    with torch.inference_mode(False):
-        runner = Runner(Network(model, forward))
-    device = runner.network.device
-    with isolated(device, seed):
-        reader = Reader(data, runner)
-        few = runner.sample(reader.first)
-        output = runner(few, runner.network.candidates)
-        if not output.requires_grad:
-            raise SublaceError(
-                "The model's output has no gradient in its parameters. Check that the forward pass "
-                "does not detach it or run under torch.no_grad(), and that any autograd.grad "
-                "inside it has create_graph=True in eval mode too."
+    ranks = Ranks(process_group)
+    with ranks.together():
+        likelihood = as_likelihood(likelihood)
+        with torch.inference_mode(False):
+            runner = Runner(Network(model, forward))
+        device = runner.network.device
+        with isolated(device, seed):
+            if ranks.size > 1:
+                ranks.agree(fingerprint(model), "the model's weights", "Load the same on each.")
+                ranks.agree((seed, repr(likelihood)), "seed or likelihood", "Pass the same.")
+            reader = _reader(data, runner, ranks, None, "the data")
+            if reader is None:
+                raise SublaceError("The data are None. Pass (inputs, targets), or a loader.")
+            arity = reader.first.arity
+            _check_reference(reference, arity)
+            yield Problem(
+                runner,
+                reader,
+                _settled(likelihood, runner, reader.first),
+                budget(memory, device),
+                seed,
+                False if ranks.rank else progress,
+                ranks,
+                _reader(validation, runner, ranks, None, "the validation data"),
+                _reader(reference, runner, ranks, arity, "the reference inputs"),
+                sampling,
             )
-        likelihood = likelihood.settled(output, few)
-        del output
-        yield Problem(
-            runner,
-            reader,
-            likelihood,
-            budget(memory, device),
-            seed,
-            progress,
-            None if validation is None else Reader(validation, runner, name="the validation data"),
-            None if reference is None else _reference(reference, runner, reader.first.arity),
-            sampling,
+
+
+def _reader(data: Any, runner: Runner, ranks: Ranks, arity: int | None, name: str) -> Reader | None:
+    if all(ranks.gather(data is None, f"reading {name}")):
+        return None
+    if ranks.size > 1:
+        reader: Reader = Shard([] if data is None else data, runner, arity, name, ranks)
+    else:
+        reader = Reader(data, runner, arity, name)
+    if name != "the data":  # so that a mistake shows before any long work
+        runner(runner.sample(reader.first))
+    return reader
+
+
+def _settled(likelihood: Likelihood, runner: Runner, first: Batch) -> Likelihood:
+    few = runner.sample(first)
+    output = runner(few, runner.network.candidates)
+    if not output.requires_grad:
+        raise SublaceError(
+            "The model's output has no gradient in its parameters. Check that the forward pass "
+            "does not detach it or run under torch.no_grad(), and that any autograd.grad "
+            "inside it has create_graph=True in eval mode too."
         )
+    return likelihood.settled(output, few)
 
 
-def _reference(inputs: Any, runner: Runner, arity: int) -> Reader:
+def _check_reference(inputs: Any, arity: int) -> None:
     if isinstance(inputs, str) or (isinstance(inputs, tuple) and len(inputs) != arity):
         raise SublaceError(
             "reference takes inputs alone, as predict does: a tensor, a mapping, a loader, or a "
             f"tuple of the model's {arity} positional arguments. Leave the targets out."
         )
-    reader = Reader(inputs, runner, arity, "the reference inputs")
-    runner(runner.sample(reader.first))  # so that a mistake shows before any long work
-    return reader

@@ -12,6 +12,7 @@ from sublace.data.batch import Batch, as_tensor, leaves, map_leaves
 from sublace.data.huggingface import as_model_reads
 from sublace.errors import SublaceError
 from sublace.fingerprint import checksum
+from sublace.ranks import Ranks
 from sublace.runner import Runner
 
 _DATASET_BATCH = 64
@@ -45,15 +46,25 @@ class Reader:
         self._arity = arity
         self._single = False
         self._items = self._as_items(as_tensor(data))
-        self._stream: Iterator[Batch] | None = self._read()
         self.examples: int | None = None
         """Known once the data have been read through."""
-        self.first = next(self._stream)
+        self._stream: Iterator[Batch] | None = None
+        self.first = self._begin()
+
+    def _begin(self) -> Batch:
+        stream = self._read()
+        if (first := next(stream, None)) is None:
+            raise self._empty()
+        self._stream = itertools.chain([first], stream)
+        return first
+
+    def _empty(self) -> SublaceError:
+        return SublaceError(f"{self._name.capitalize()} are empty. Pass at least one example.")
 
     def __iter__(self) -> Iterator[Batch]:
         # The first pass continues the stream that `first` came from.
         stream, self._stream = self._stream, None
-        return self._read() if stream is None else itertools.chain([self.first], stream)
+        return self._read() if stream is None else stream
 
     @property
     def expected_examples(self) -> int | None:
@@ -81,8 +92,6 @@ class Reader:
                 f"{examples} on the next. Pass data that can be read again, not a wrapper around a "
                 "one-shot generator."
             )
-        if not examples:
-            raise SublaceError(f"{self._name.capitalize()} are empty. Pass at least one example.")
         self.examples, self.digest = examples, digest
 
     def _as_items(self, data: Any) -> Iterable[Any]:
@@ -147,6 +156,29 @@ class Reader:
         if self._arity != 1 and not nested:
             return item[: self._arity]
         return self._without_targets(item[0]) if isinstance(item[0], Mapping) else item[0]
+
+
+class Shard(Reader):
+    """One rank's data, which may be empty. `first` is the same on all ranks, as are its choices."""
+
+    def __init__(
+        self, data: Any, runner: Runner, arity: int | None, name: str, ranks: Ranks
+    ) -> None:
+        self._ranks = ranks
+        super().__init__(data, runner, arity, name)
+
+    def _begin(self) -> Batch:
+        stream, few = self._read(), None
+        if (own := next(stream, None)) is not None:
+            self._stream, few = itertools.chain([own], stream), self._runner.sample(own).on_cpu()
+        firsts = [first for first in self._ranks.gather(few, "starting") if first is not None]
+        if not firsts:
+            raise self._empty()
+        return firsts[0]
+
+    @property
+    def expected_examples(self) -> int | None:
+        return self.examples
 
 
 def _split(item: Any, place: str) -> tuple[Any, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import torch
@@ -47,11 +47,12 @@ class _Piece:
     def __init__(self, chunks: Iterable[Sequence[Tensor]], exponents: Sequence[float]) -> None:
         from scipy.interpolate import PchipInterpolator  # slow to import
 
-        self.output, self.target, variances = map(torch.cat, zip(*chunks, strict=True))
+        output, self.target, variances = map(torch.cat, zip(*chunks, strict=True))
+        self.output = output.double()
         check_finite(variances)
         self.for_novelty = variances[:, -1].mean(1)
         # (example, prior, output)
-        logs = variances[:, : len(exponents)].double().clamp(min=1e-300).log().cpu().numpy()
+        logs = variances[:, : len(exponents)].double().clamp(min=1e-300).log().numpy()
         self._range = exponents[0], exponents[-1]
         self._curve = PchipInterpolator(exponents, logs, axis=1) if len(exponents) > 1 else None
         self._first = logs[:, 0]
@@ -85,16 +86,17 @@ class Trials:
         family = [fit.structure.with_prior_times(10**each) for each in exponents]
         if self.classifies:  # for novelty
             family.append(fit.structure.without_core())
-        chunks, room = [], _MOST_OUTPUTS
+        chunks, room = [], _MOST_OUTPUTS // problem.ranks.size
         probes = min(max(probes, 2), COUPLED_OUTPUTS)
         for spread in spreads(fit, batches, family, probes, problem.budget):
             output, target = spread.output, fit.likelihood.conformed(spread.output, spread.batch)
             fitting = slice(max(1, room // output[0].numel()))
             variances = spread.variances.transpose(0, 1)
-            chunks.append((output[fitting].double(), target[fitting], variances[fitting]))
+            chunks.append([t[fitting].to("cpu", copy=True) for t in (output, target, variances)])
             if (room := room - output.numel()) <= 0:
                 break
-        alike = groupby(chunks, lambda chunk: (chunk[0].shape[1:], chunk[1].shape[1:]))
+        shards = problem.ranks.gather(chunks, "calibrating")
+        alike = groupby(chain(*shards), lambda chunk: (chunk[0].shape[1:], chunk[1].shape[1:]))
         self._pieces = [_Piece(group, exponents) for _, group in alike]
         self.examples = sum(len(piece.output) for piece in self._pieces)
         self.observations = sum(fit.likelihood.observations(p.target) for p in self._pieces)
@@ -103,7 +105,7 @@ class Trials:
     def on_validation(cls, fit: Fit, problem: Problem, free_prior: bool) -> Trials:
         data = problem.validation
         assert data is not None
-        examples = data.examples or sum(map(len, data))
+        examples = problem.count(data)
         batches = tracked(data, "Calibrating", examples, problem.progress)
         probes = 8 * problem.affordable_rows // examples
         trials = cls(fit, problem, batches, probes, _AROUND, free_prior)
@@ -113,7 +115,7 @@ class Trials:
     @classmethod
     def on_training_sample(cls, fit: Fit, problem: Problem, free_prior: bool) -> Trials:
         batches = problem.sample(_MOST_TRAINING_EXAMPLES)
-        probes = problem.affordable_rows // sum(map(len, batches))
+        probes = problem.affordable_rows // max(1, sum(map(len, batches)))
         return cls(fit, problem, batches, probes, _ABOVE, free_prior)
 
     @property

@@ -12,6 +12,7 @@ from sublace.curvature.passes import Passes, Sum, check_finite
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import add_squares
 from sublace.prior import Prior
+from sublace.ranks import Ranks
 from sublace.structures import Diagonal, Full
 
 _ROWS_PER_PRODUCT = 512
@@ -98,9 +99,12 @@ class GramSum(Sum):
             if self._filled == len(self._rows):
                 self._flush()
 
-    def result(self) -> Tensor:
+    def add_up(self, ranks: Ranks) -> None:
         self._flush()
         self._total += self._recent
+        ranks.add_up(self._total)
+
+    def result(self) -> Tensor:
         check_finite(self._total)
         return mirrored(self._total)
 
@@ -156,3 +160,6 @@ class DiagonalSum(Sum):
     def add(self, jacobian: Jacobian) -> None:
         for span, piece in jacobian:
             add_squares(self.values[span], piece)
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self.values)

@@ -6,8 +6,10 @@ mean over examples and real positions (Martens and Grosse 2015; Grosse and Marte
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,10 +18,12 @@ from sublace.curvature.gram import add_lower_gram
 from sublace.curvature.padding import Padding
 from sublace.curvature.passes import Passes, Sum, check_finite
 from sublace.data.batch import Batch
+from sublace.errors import SublaceError
 from sublace.jacobians.factored import SLAB, Factored, Outer
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.sides import OneHot, Patches, Plain, Side
 from sublace.prior import Prior
+from sublace.ranks import Ranks
 from sublace.structures.block import Block
 from sublace.subsets import Part, layer_of
 
@@ -91,6 +95,11 @@ class Factor:
             )
             self._total.zero_()
 
+    def add_up(self, ranks: Ranks) -> None:
+        if self._earlier is not None:
+            self._total, self._earlier = self._earlier.add_(self._total).to(self._total.dtype), None
+        ranks.add_up(self._total)
+
     def result(self) -> Tensor:
         """The lower triangle of (group, feature, feature), or the diagonal."""
         total = self._total if self._earlier is None else self._earlier + self._total
@@ -155,6 +164,33 @@ class FactorSum(Sum):
             factor.add(inputs, kept)
             use.count += inputs.shape[1] * inputs.shape[2] if kept is None else int(kept.sum())
         self._waiting, self._active = {}, {}
+
+    def add_up(self, ranks: Ranks) -> None:
+        """A rank may not have met every layer, or every use of one."""
+        if ranks.size == 1:
+            return
+        plans = [
+            (layer.block.settings(), layer.dense, {k: use.count for k, use in layer.uses.items()})
+            for layer in self._layers
+        ]
+        own = {layer.block.weight: layer for layer in self._layers}
+        counts: dict[Use, float] = defaultdict(float)
+        for settings, dense, uses in chain(*ranks.gather(plans, "planning blocks")):
+            layer = own.setdefault(settings["weight"], Layer(Block.restore(settings, {}), dense))
+            if (layer.block.settings(), layer.dense) != (settings, dense):
+                raise SublaceError(
+                    f"The model uses {settings['weight']!r} in different ways on different ranks' "
+                    'data. Shuffle the examples before sharding them, or use structure="diag".'
+                )
+            for kind, count in uses.items():
+                counts[self._use(layer, kind)] += count
+        for use, count in counts.items():
+            use.count = count
+            use.left.add_up(ranks)
+            use.right.add_up(ranks)
+        self._layers = list(own.values())
+        for name in (name for layer in self._layers for name in layer.block.names):
+            self._unplanned.pop(name, None)
 
     def _add_gradients(self, use: Use, term: Outer, key: Hashable) -> None:
         of_inputs, of_gradients = (

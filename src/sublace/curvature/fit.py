@@ -10,6 +10,7 @@ from sublace.curvature.record import Calibration, Fit, Record
 from sublace.curvature.seeds import Curvature
 from sublace.curvature.tuning import prior_groups, settle, tuning_outcome, with_tuned_prior
 from sublace.errors import SublaceError, one_of, positive_integer
+from sublace.fingerprint import checksum
 from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Gaussian
 from sublace.likelihoods.classification import Classification
@@ -84,7 +85,7 @@ def concluded(
     """Settle the noise and the prior of the structure that the `passes` gave, and record it all."""
     problem = passes.problem
     tuning = prior_precision if isinstance(prior_precision, str) else None
-    check_finite(*gaussian.tensors().values())
+    _check(problem, gaussian)
     settled = settle(passes, gaussian, None if isinstance(gaussian, Implicit) else tuning)
     reasons = (reasons or {}) | settled.reasons
     if tuning:
@@ -116,7 +117,7 @@ def extend(earlier: Fit, problem: Problem, moved: bool) -> Fit:
         structure = remainder.updated(passes, structure)
     else:
         structure = BUILDERS[structure.name](passes, structure.prior, structure)
-    check_finite(*structure.tensors().values())
+    _check(problem, structure)
     tally = passes.tally
     before = None if moved else record.log_likelihood
     record = replace(
@@ -145,6 +146,18 @@ def change_prior(earlier: Fit, prior_precision: PriorPrecision) -> Fit:
         scale = 1.0
     record = replace(earlier.record, reasons=reasons)
     return replace(earlier, structure=structure, record=record, calibration=Calibration(scale))
+
+
+def _check(problem: Problem, structure: Structure) -> None:
+    check_finite(*structure.tensors().values())
+    if problem.ranks.size > 1:
+        # Eigenvectors that were rounded differently can differ wholly, and then so did the sums.
+        tensors = *structure.tensors().values(), *structure.subset.tensors().values()
+        problem.ranks.agree(
+            (structure.subset.names, *map(checksum, tensors)),
+            "their subsets or their rounding",
+            "Make the same call on each, on the same kind of device and number of threads.",
+        )
 
 
 def full_fits(problem: Problem, subset: Subset) -> bool:

@@ -12,7 +12,7 @@ from sublace.jacobians.tangents import Tangents
 def hessian_times(passes: Passes, vectors: Tensor) -> Tensor:
     """For each (vector, coordinate) row, one second backward pass over all the data."""
     problem, likelihood = passes.problem, passes.likelihood
-    tally, total = Tally(), torch.zeros_like(vectors)
+    tally, total = Tally(), vectors.new_zeros(vectors.shape)
     with seeded(problem.network.device, problem.seed):
         # The two graphs and their gradients take about four times the activations.
         for chunk in problem.runner.forward_chunks(passes.batches("Hessian"), problem.budget // 4):
@@ -36,6 +36,7 @@ def hessian_times(passes: Passes, vectors: Tensor) -> Tensor:
                 raise SublaceError(
                     f'curvature="hessian" needs second derivatives ({error}). Use "ggn".'
                 ) from error
+    problem.ranks.add_up(total)
     passes.finish(tally)
     check_finite(total)
     return total

@@ -13,6 +13,7 @@ from sublace.curvature.operator import Operator, row_cost
 from sublace.curvature.passes import Passes, Sum
 from sublace.jacobians.jacobian import Jacobian
 from sublace.prior import Prior
+from sublace.ranks import Ranks
 from sublace.structures import Implicit
 from sublace.structures.implicit import lacks
 
@@ -43,6 +44,8 @@ def implicit(
     )
     generator = torch.Generator().manual_seed(passes.problem.seed)
     from_prior = torch.randn(count, size, generator=generator, dtype=dtype).to(network.device)
+    if rank := passes.problem.ranks.rank:  # whose noise must be independent of the others'
+        generator.manual_seed(int(torch.randint(2**32, (rank,), generator=generator)[-1]))
     from_data = _NoiseSum(torch.zeros_like(from_prior), generator)
     passes.run(from_data, extra=row_cost(passes, count))
 
@@ -78,6 +81,9 @@ class _NoiseSum(Sum):
         shape = len(self.total), *jacobian.empty.shape[:2]
         noise = torch.randn(shape, generator=self._generator, dtype=self.total.dtype)
         jacobian.add_transpose_times(self.total, noise.to(self.total.device))
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self.total)
 
 
 def _conjugate_gradients(

@@ -16,6 +16,7 @@ from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import add_squares
 from sublace.prior import Prior
+from sublace.ranks import Ranks
 from sublace.structures import Ekfac, Inf, Kfac
 from sublace.structures.block import Block
 
@@ -145,14 +146,17 @@ class _RotatedSum(Sum):
             if (piece := block.rotated(jacobian)) is not None:
                 add_squares(total.view(-1), piece)
 
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(*self.totals)
+
 
 def _corrected(
     passes: Passes, blocks: Sequence[Block], earlier: Sequence[Tensor] | None = None, *others: Sum
 ) -> tuple[Tensor, ...]:
     rotated = _RotatedSum(passes, blocks)
+    passes.run(rotated, *others)
     for total, values in zip(rotated.totals, earlier or (), strict=False):
         total += values
-    passes.run(rotated, *others)
     return tuple(total.to(passes.problem.network.dtype) for total in rotated.totals)
 
 

@@ -7,6 +7,7 @@ from sublace.curvature.hessian import hessian_times
 from sublace.curvature.passes import Passes, Sum, Tally, check_finite
 from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
+from sublace.ranks import Ranks
 
 
 class Operator:
@@ -41,16 +42,17 @@ class Operator:
         if passes.curvature.kind == "hessian":
             return hessian_times(passes, vectors)
         if self._rows is not None:
-            return vectors @ self._rows.T @ self._rows
+            passes.problem.ranks.add_up(images := vectors @ self._rows.T @ self._rows)
+            return images
         product = _ProductSum(vectors)
         store = _RowStore(
-            0 if self._tried else passes.problem.budget // 2 // vectors.element_size()
+            -1 if self._tried else passes.problem.budget // 2 // vectors.element_size()
         )
         passes.run(product, store, extra=row_cost(passes, len(vectors)))
         check_finite(product.total)
         self._tried = True
-        if store.rows:
-            self._rows = torch.cat(store.rows).to(vectors.dtype)
+        if store.complete:
+            self._rows = torch.cat([vectors[:0], *store.rows]).to(vectors.dtype)
             if len(self._rows) > 2 * self._rows.shape[1]:  # a triangle has the same products
                 self._rows = torch.linalg.qr(self._rows, mode="r").R
         return product.total
@@ -66,10 +68,13 @@ def row_cost(passes: Passes, vectors: int) -> int:
 class _ProductSum(Sum):
     def __init__(self, vectors: Tensor) -> None:
         self._vectors = vectors
-        self.total = torch.zeros_like(vectors)
+        self.total = vectors.new_zeros(vectors.shape)
 
     def add(self, jacobian: Jacobian) -> None:
         jacobian.add_transpose_times(self.total, jacobian.times(self._vectors))
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self.total)
 
 
 class _RowStore(Sum):
@@ -78,6 +83,7 @@ class _RowStore(Sum):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.rows: list[Tensor] = []
+        self.complete = False
 
     def add(self, jacobian: Jacobian) -> None:
         self._capacity -= jacobian.empty.shape[:2].numel() * len(jacobian.subset)
@@ -85,3 +91,7 @@ class _RowStore(Sum):
             self.rows = []
         else:
             self.rows.append(jacobian.dense().flatten(0, 1))
+
+    def add_up(self, ranks: Ranks) -> None:
+        """Each rank keeps its own."""
+        self.complete = all(ranks.gather(self._capacity >= 0, "keeping rows"))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from sublace.jacobians.jacobian import Jacobian
 from sublace.likelihoods import Gaussian, Likelihood
 from sublace.problem import Problem
 from sublace.progress import tracked
+from sublace.ranks import Ranks
 from sublace.subsets import Subset
 
 # More passes at a time would shrink the chunks, and gain nothing.
@@ -34,6 +35,10 @@ class Sum(ABC):
     @abstractmethod
     def add(self, jacobian: Jacobian) -> None:
         """Some of a chunk's rows."""
+
+    @abstractmethod
+    def add_up(self, ranks: Ranks) -> None:
+        """After the pass, take in the other ranks' sums."""
 
     def begin_chunk(self, batch: Batch, ignored: Tensor | None) -> None:
         """Before a chunk's rows, with the (example, position) targets that are ignored."""
@@ -71,6 +76,15 @@ class Tally:
             self.residuals.add(output, target)
         return target
 
+    def add_up(self, ranks: Ranks, likelihood: Likelihood) -> None:
+        shards = ranks.gather(replace(self, residuals=None), "counting")
+        for name in ("examples", "observations", "log_likelihood", "by_position"):
+            setattr(self, name, sum(getattr(shard, name) for shard in shards))
+        self.treatments = {k: v for shard in shards for k, v in shard.treatments.items()}
+        if isinstance(likelihood, Gaussian):
+            self.residuals = self.residuals or Residuals(likelihood)
+            self.residuals.add_up(ranks)
+
 
 @dataclass(eq=False)
 class Passes:
@@ -104,6 +118,7 @@ class Passes:
         tally, runner = Tally(), problem.runner
         for chunk in runner.forward_chunks(self.batches("Noise"), problem.budget):
             tally.observe(likelihood, runner(chunk).to(problem.network.dtype), chunk)
+        tally.add_up(problem.ranks, likelihood)
         assert tally.residuals is not None
         return likelihood.with_settings(noise=tally.residuals.noise())
 
@@ -120,7 +135,7 @@ class Passes:
     def run(self, *totals: Sum, extra: int = 0) -> None:
         """Add every example's rows to the `totals`, which need `extra` numbers for each row."""
         problem, likelihood, curvature = self.problem, self.likelihood, self.curvature
-        tally, random = Tally(), np.random.default_rng(problem.seed)
+        tally, random = Tally(), np.random.default_rng(problem.own_seed)
         dense = any(total.reads_dense_rows for total in totals)
 
         def load(output: Tensor) -> Load:
@@ -145,9 +160,12 @@ class Passes:
                     if not tally.treatments.get(name, "").startswith("generic"):
                         tally.treatments[name] = treatment
                 del trace
+        for total in totals:
+            total.add_up(problem.ranks)
         self.finish(tally)
 
     def finish(self, tally: Tally) -> None:
+        tally.add_up(self.problem.ranks, self.likelihood)
         check_observed(tally.observations)
         self.tally = tally
 

@@ -8,6 +8,7 @@ from sublace.curvature.dense import DiagonalSum
 from sublace.curvature.passes import Passes, Sum
 from sublace.jacobians.jacobian import Jacobian
 from sublace.prior import Prior
+from sublace.ranks import Ranks
 from sublace.structures import Remainder
 
 # The rows, a scaled copy, the coupling and a temporary, in float64.
@@ -50,3 +51,6 @@ class _CoreRowSum(Sum):
         rows = jacobian.at(self._active).flatten(0, 1)[:, self._places].double()
         self.total.addmm_(rows[:, : len(self.total)].T, rows)
         self.squares += rows.square_().sum(0)
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self.total, self.squares)

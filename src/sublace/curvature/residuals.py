@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sublace.likelihoods import Gaussian
+from sublace.ranks import Ranks
 
 
 class Residuals:
@@ -17,13 +18,23 @@ class Residuals:
 
     def add(self, output: Tensor, target: Tensor) -> None:
         squares = self._likelihood.by_column(target.double() - output).square().sum(0).cpu()
+        largest = float(target.abs().max()) or 1.0
+        self._add(squares, target.numel(), torch.finfo(output.dtype).eps * largest)
+
+    def add_up(self, ranks: Ranks) -> None:
+        shards = ranks.gather((self._squares, self.count, self._resolution), "summing residuals")
+        self.count = 0
+        for squares, count, resolution in shards:
+            if count:
+                self._add(squares, count, resolution)
+
+    def _add(self, squares: Tensor, count: int, resolution: float) -> None:
         if self.count and squares.shape != self._squares.shape:
             # Columns that differ between batches are positions in a sequence, and share one level.
             self._squares, squares = self._squares.sum(0, True), squares.sum(0, True)
         self._squares = self._squares + squares if self.count else squares
-        self.count += target.numel()
-        largest = float(target.abs().max()) or 1.0
-        self._resolution = max(self._resolution, torch.finfo(output.dtype).eps * largest)
+        self.count += count
+        self._resolution = max(self._resolution, resolution)
 
     def noise(self) -> Tensor:
         """(column,): the root mean square, and no less than the targets' own rounding."""

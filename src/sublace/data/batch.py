@@ -48,6 +48,14 @@ class Batch:
 
         return replace(self, inputs=map_leaves(clone, self.inputs), targets=clone(self.targets))
 
+    def on_cpu(self) -> Batch:
+        """A copy that is small to pickle, and holds on to no device."""
+
+        def move(leaf: Any) -> Any:
+            return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+
+        return replace(self, inputs=map_leaves(move, self.inputs), targets=move(self.targets))
+
     def has_rows(self, leaf: object) -> bool:
         """Whether an input looks as if it held one row for each example."""
         if isinstance(leaf, Tensor):

@@ -1,7 +1,6 @@
 """A uniform sample of the examples that stream past."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +17,11 @@ class Reservoir:
         self.complete = False
 
     @classmethod
-    def of(cls, batches: Iterable[Batch], count: int, seed: int, divisible: bool) -> list[Batch]:
-        reservoir = cls(count, seed)
-        deque(reservoir.tap(batches, divisible), maxlen=0)
-        return reservoir.sample(count)
+    def pooled(cls, reservoirs: Sequence["Reservoir"]) -> "Reservoir":
+        """Of all their streams together."""
+        pool = cls(reservoirs[0]._capacity, 0)
+        pool._held = [each for reservoir in reservoirs for each in reservoir._held]
+        return pool
 
     def tap(self, batches: Iterable[Batch], divisible: bool) -> Iterator[Batch]:
         """Pass the batches on. Those that are not `divisible` stay or go whole."""
@@ -32,7 +32,7 @@ class Reservoir:
             for kept, own in self._below(
                 [(batch, keys)], min(threshold, self._last(keys, self._capacity))
             ):
-                self._held.append((kept.copy(), own))  # a loader may reuse its memory
+                self._held.append((kept.on_cpu(), own))  # a loader may reuse its memory
                 count += len(own)
             if count > 2 * self._capacity:
                 threshold = self._last(self._keys(), self._capacity)

@@ -8,10 +8,11 @@ from sublace.calibration import calibrated
 from sublace.curvature.fit import fit
 from sublace.curvature.seeds import Curvature
 from sublace.likelihoods import Likelihood
+from sublace.naming import SubsetLike
 from sublace.network import Forward
 from sublace.posterior import Posterior
 from sublace.prior import PriorMean, PriorPrecision
-from sublace.problem import SubsetLike, posed
+from sublace.problem import posed
 
 
 def laplace(
@@ -29,6 +30,7 @@ def laplace(
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
     memory: float | None = None,
+    process_group: Any = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
@@ -62,12 +64,23 @@ def laplace(
         prior_mean: The prior's centre if not zero: a number, a state dict or a model.
         forward: `forward(model, inputs) -> Tensor`, for an unusual signature or to pick outputs.
         memory: A budget in bytes for working memory: 1 GiB on a CPU, a quarter of a GPU.
+        process_group: A `torch.distributed` group. Each rank passes its own shard of `data` and
+            `validation`, which may be empty, and all get the same posterior.
         seed: Seeds all that is random. The global random state is left alone.
         progress: Whether to show a progress bar. By default, in a terminal or notebook.
     """
     sampling = isinstance(prior_precision, str)
     with posed(
-        model, data, likelihood, forward, memory, seed, progress, validation, None, sampling
+        model,
+        data,
+        likelihood,
+        forward,
+        memory,
+        seed,
+        progress,
+        process_group,
+        validation=validation,
+        sampling=sampling,
     ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         fitted = fit(

@@ -38,6 +38,7 @@ def prune(
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
     memory: float | None = None,
+    process_group: Any = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> tuple[nn.Module, Subset]:
@@ -51,7 +52,16 @@ def prune(
     """
     size = positive_integer("size", size)
     with posed(
-        model, data, likelihood, forward, memory, seed, progress, None, reference, True
+        model,
+        data,
+        likelihood,
+        forward,
+        memory,
+        seed,
+        progress,
+        process_group,
+        reference=reference,
+        sampling=True,
     ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         request = Request(problem, size, kind, prior_precision, prior_mean)

@@ -38,6 +38,7 @@ def select(
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
     memory: float | None = None,
+    process_group: Any = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Subset:
@@ -56,7 +57,17 @@ def select(
     """
     size = positive_integer("size", size)
     with posed(
-        model, data, likelihood, forward, memory, seed, progress, validation, reference, True
+        model,
+        data,
+        likelihood,
+        forward,
+        memory,
+        seed,
+        progress,
+        process_group,
+        validation=validation,
+        reference=reference,
+        sampling=True,
     ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         request = Request(problem, size, kind, prior_precision, prior_mean)
@@ -79,6 +90,7 @@ def subnetwork(
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
     memory: float | None = None,
+    process_group: Any = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
@@ -96,7 +108,17 @@ def subnetwork(
     remainder = remainder and rule != "optimal"
     size = size if remainder and type(size) is int and size == 0 else positive_integer("size", size)
     with posed(
-        model, data, likelihood, forward, memory, seed, progress, validation, reference, True
+        model,
+        data,
+        likelihood,
+        forward,
+        memory,
+        seed,
+        progress,
+        process_group,
+        validation=validation,
+        reference=reference,
+        sampling=True,
     ) as problem:
         kind = Curvature.choose(curvature, fisher_samples, problem.sample_output)
         remainder = remainder and size < len(problem.subset("all"))

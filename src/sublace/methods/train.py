@@ -54,7 +54,9 @@ def train(
     epochs, patience = positive_integer("epochs", epochs), positive_integer("patience", patience)
     rate = positive_number("learning_rate", learning_rate)
     decay = weight_decay and positive_number("weight_decay", weight_decay)
-    with posed(model, data, likelihood, forward, memory, seed, progress, validation) as problem:
+    with posed(
+        model, data, likelihood, forward, memory, seed, progress, validation=validation
+    ) as problem:
         descent = Descent(problem, problem.network.candidates)
         optimiser = torch.optim.Adam(
             descent.parameters.values(), rate, weight_decay=decay, foreach=True

@@ -1,5 +1,15 @@
 """Plots. Each draws on the matplotlib axes `ax`, or on new ones, and returns them."""
 
+from sublace.plot.predictions import band, reliability, shift, uncertainty_map
 from sublace.plot.subsets import kept_variance, layer_spread, overlap, wasserstein_distance
 
-__all__ = ["kept_variance", "layer_spread", "overlap", "wasserstein_distance"]
+__all__ = [
+    "band",
+    "kept_variance",
+    "layer_spread",
+    "overlap",
+    "reliability",
+    "shift",
+    "uncertainty_map",
+    "wasserstein_distance",
+]

@@ -17,6 +17,7 @@ from sublace.jacobians.engine import Linearisation, Load
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.tangents import Tangents
 from sublace.predictive.glm import all_seeds
+from sublace.ranks import Ranks
 from sublace.structures import Structure
 
 Blocks = Iterator[Tensor]
@@ -77,6 +78,7 @@ def most_predictive(
     count: int,
     seed: int,
     budget: int,
+    ranks: Ranks,
 ) -> Tensor:
     """(direction, coordinate): those that carry the most variance on these inputs.
 
@@ -101,6 +103,7 @@ def most_predictive(
             tangents = Tangents(runner, subset, chunk)
             for row, seed in zip(total, seeds(tangents), strict=True):
                 row += tangents.pull(seed)
+        ranks.add_up(total)
         rows = structure.whiten(Jacobian.from_rows(subset, total[:, None]), len(subset))
         return torch.cat(list(rows), dim=-1)[:, 0]
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from sublace.data.batch import Batch
+from sublace.data.batch import Batch, as_tensor
 from sublace.errors import SublaceError, positive_integer
 from sublace.isolation import seeded
 from sublace.likelihoods import Likelihood
@@ -99,14 +99,17 @@ class Prediction(ABC):
 
     def log_prob(self, targets: Any) -> Tensor:
         """(example,): the log predictive density of each example's targets."""
-        targets, examples = torch.as_tensor(targets), len(self.output_mean)
+        return self._log_prob(self._conformed(targets))
+
+    def _conformed(self, targets: Any) -> Tensor:
+        targets, examples = torch.as_tensor(as_tensor(targets)), len(self.output_mean)
         if targets.shape[:1] != (examples,):
             raise SublaceError(
                 f"The prediction is for {examples} examples, but the targets have shape "
                 f"{tuple(targets.shape)}. Pass one target for each example."
             )
         batch = Batch(None, targets, torch.zeros(examples, dtype=torch.long))
-        return self._log_prob(self._likelihood.conformed(self.output_mean, batch))
+        return self._likelihood.conformed(self.output_mean, batch)
 
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """(n, example, ...): draws of the targets, noise included.

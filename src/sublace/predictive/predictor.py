@@ -31,6 +31,7 @@ from sublace.predictive.outputs import Outputs
 from sublace.predictive.prediction import Prediction
 from sublace.predictive.sampled import sampled_networks
 from sublace.progress import tracked
+from sublace.ranks import Ranks
 from sublace.reader import Reader
 from sublace.structures import Implicit
 
@@ -168,7 +169,7 @@ class Predictor:
         if options.directions == "predictive":
             linearisation = self.fit.linearisation
             found = most_predictive(
-                linearisation, structure, self.inputs, count, options.seed, self._budget
+                linearisation, structure, self.inputs, count, options.seed, self._budget, Ranks()
             )
             return Directions(lambda: iter([found]), count, 0, self._budget)
         make = partial(structure.principal_axes, count, options.directions == "covariance")

@@ -21,6 +21,10 @@ def mixed(batches: Iterable[Batch], runner: Runner, budget: int, seed: int) -> l
         real = isinstance(first, Tensor) and first.is_floating_point() and chunk.has_rows(first)
         if not (real and len(chunk) > 1 and runner.divisible(chunk)):
             continue
+        # Sorted by their values, so that the pairs do not depend on the order of the data.
+        flat = first.reshape(len(first), -1).double().cpu()
+        chunk = chunk.rows((flat * torch.arange(1, flat.shape[1] + 1).sqrt()).sum(1).argsort())
+        first = next(leaves(chunk.inputs))
         shares = torch.from_numpy(random.random(len(first))).to(first)
         others = first[random.permutation(len(first))]
         between = first.lerp(others, shares.view(-1, *[1] * (first.dim() - 1)))

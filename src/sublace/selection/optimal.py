@@ -11,6 +11,7 @@ from sublace.curvature.passes import Sum, check_finite
 from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
 from sublace.predictive.linearised import most_predictive
+from sublace.ranks import Ranks
 from sublace.selection.request import Choice, Request
 from sublace.structures import Structure
 from sublace.subspaces import Subspace
@@ -33,6 +34,7 @@ def optimal(request: Request) -> Choice:
             min(request.size, reference.examples * problem.sample_output.numel()),
             problem.seed,
             problem.budget,
+            problem.ranks,
         )
     subspace = Subspace.spanned_by(request.candidates, vectors, problem.network.dtype, "")
     return Choice(subspace, torch.arange(len(subspace)))
@@ -48,6 +50,10 @@ class _Whitened(Sum):
     def add(self, jacobian: Jacobian) -> None:
         slabs = self._posterior.whiten(jacobian, self._posterior.columns)
         self.rows.append(torch.cat(list(slabs), dim=-1).flatten(0, 1))
+
+    def add_up(self, ranks: Ranks) -> None:
+        shards = ranks.gather([rows.cpu() for rows in self.rows], "gathering rows")
+        self.rows = [rows.to(self._posterior.like.device) for shard in shards for rows in shard]
 
 
 def _leading(rows: Tensor, count: int) -> Tensor:

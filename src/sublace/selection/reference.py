@@ -12,7 +12,6 @@ from torch import Tensor
 from sublace.curvature.passes import PASSES_AT_ONCE, Passes, Sum, Tally
 from sublace.curvature.seeds import Curvature
 from sublace.data.batch import Batch
-from sublace.data.reservoir import Reservoir
 from sublace.isolation import seeded
 from sublace.jacobians.engine import Linearisation, Load
 from sublace.predictive.glm import unit_seeds
@@ -27,20 +26,20 @@ class Reference:
     problem: Problem
     inputs: Iterable[Batch]
     examples: int
+    """On all ranks."""
 
     @classmethod
     def of(cls, problem: Problem) -> Reference:
         """The user's, or a sample of the validation and training inputs and points among them."""
         if (given := problem.reference) is not None:
-            return cls(problem, given, given.examples or sum(map(len, given)))
+            return cls(problem, given, problem.count(given))
         count, batches = problem.affordable_rows // 2, []
         if problem.validation is not None:
-            divisible = problem.runner.divisible(problem.validation.first)
-            batches = Reservoir.of(problem.validation, count // 2, problem.seed, divisible)
+            batches = problem.sample(count // 2, problem.validation)
         batches += problem.sample(count - sum(map(len, batches)))
         batches = [Batch(batch.inputs, None, batch.origins) for batch in batches]
         batches += mixed(batches, problem.runner, problem.budget, problem.seed)
-        return cls(problem, batches, sum(map(len, batches)))
+        return cls(problem, batches, sum(problem.ranks.gather(sum(map(len, batches)), "counting")))
 
     @property
     def probes(self) -> int:
@@ -64,7 +63,7 @@ class _ReferencePasses(Passes):
         dense = any(total.reads_dense_rows for total in totals)
         load = Load(min(reference.probes, PASSES_AT_ONCE), dense, extra)
         inputs = tracked(reference.inputs, "Reference", reference.examples, problem.progress)
-        self.tally, random = Tally(), np.random.default_rng(problem.seed)
+        self.tally, random = Tally(reference.examples), np.random.default_rng(problem.own_seed)
         with seeded(problem.network.device, problem.seed):
             for trace in self.linearisation.traces(inputs, lambda _: load, problem.budget):
                 passes = min(trace.passes_that_fit(dense, problem.budget), PASSES_AT_ONCE)
@@ -73,7 +72,8 @@ class _ReferencePasses(Passes):
                     for total in totals:
                         total.add(jacobian)
                     del jacobian  # before the next one is made
-                self.tally.examples += len(trace)
+        for total in totals:
+            total.add_up(problem.ranks)
 
     def _seeds(self, output: Tensor, passes: int, random: np.random.Generator) -> Iterator[Tensor]:
         probes, outputs = self.reference.probes, output[0].numel()

@@ -93,10 +93,10 @@ class Request:
 
     @cached_property
     def training_rows(self) -> int:
-        """About how many rows of the Jacobian a pass takes."""
+        """How many rows of the Jacobian a pass takes."""
         problem = self.problem
-        examples = problem.data.expected_examples or sum(map(len, problem.data))
-        return examples * self.curvature.passes(problem.likelihood, problem.sample_output)
+        rows = self.curvature.passes(problem.likelihood, problem.sample_output)
+        return rows * problem.count(problem.data)
 
     def posterior(self, structure: str) -> Structure:
         """Over all weights, under the given prior or else the evidence's."""
