@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
+from sublace.errors import positive_integer
 from sublace.methods.subnetwork import subnetwork
 from sublace.methods.train import train
 from sublace.posterior import Posterior
@@ -36,7 +37,7 @@ class SubnetworkEstimator(BaseEstimator):  # type: ignore[misc]
         max_epochs: int | str = "auto",
         learning_rate: float = 1e-2,
         weight_decay: float = 1e-4,
-        validation_fraction: float = 0.1,
+        validation_fraction: float | str = "auto",
         size: int = 1000,
         random_state: int | np.random.RandomState | None = 0,
         verbose: bool | None = False,
@@ -60,6 +61,8 @@ class SubnetworkEstimator(BaseEstimator):  # type: ignore[misc]
     def _fit(
         self, X: Floats, targets: Tensor, outputs: int, likelihood: str, strata: NDArray[np.intp]
     ) -> None:
+        if self.size != 0:  # before the training, which takes long
+            positive_integer("size", self.size)
         random = np.random.RandomState() if self.random_state is None else self.random_state
         seed = int(check_random_state(random).randint(2**31 - 1))
         self.input_scaling_ = Scaling.of(X)

@@ -4,15 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from sublace.errors import SublaceError, positive_integer
+from sublace.errors import one_of, positive_integer
 from sublace.isolation import seeded
 
-_MOST_STEPS = 25_000
+_LEAST_STEPS, _MOST_STEPS = 60, 25_000
+_PLATEAU_STEPS = 250
 
 
 def perceptron(widths: Sequence[int], seed: int = 0) -> nn.Sequential:
@@ -30,15 +32,13 @@ def widths_of(network: nn.Module) -> list[int]:
 
 
 def hidden_widths(given: object, rows: int) -> list[int]:
-    if isinstance(given, str):
-        if given != "auto":
-            raise SublaceError(
-                f'hidden_layer_sizes={given!r} is not known. Use "auto" or a tuple of widths.'
-            )
-        width = int(np.clip(math.sqrt(rows), 16, 128))
-        return [width] * (3 if rows >= 5000 else 2)
-    widths = given if isinstance(given, Sequence | np.ndarray) else [given]
-    return [positive_integer("Each of hidden_layer_sizes", width) for width in widths]
+    if not isinstance(given, str):
+        widths = given if isinstance(given, Sequence | np.ndarray) else [given]
+        return [positive_integer("Each of hidden_layer_sizes", width) for width in widths]
+    one_of("hidden_layer_sizes", given, ["auto"])
+    if rows < 2000:  # with a dozen columns that is under 1,000 weights, so none need be selected
+        return [16, 16] if rows < 250 else [24, 24]
+    return [min(math.isqrt(rows), 128)] * (2 if rows < 5000 else 3)
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,14 @@ class Schedule:
     patience: int
 
     @classmethod
-    def for_rows(cls, rows: int, max_epochs: int | str) -> "Schedule":
-        batch_size = int(np.clip(rows // 32, 128, 512))
+    def for_rows(cls, rows: int, max_epochs: int | str) -> Self:
+        # On a huge table the batches grow, so that enough epochs remain for the rate to fall.
+        batch_size = max(int(np.clip(rows // 32, 128, 512)), math.ceil(rows / 1000))
         steps = math.ceil(rows / batch_size)
-        epochs = math.ceil(min(2 * rows + 20, _MOST_STEPS) / steps)
-        if max_epochs != "auto":
+        if max_epochs == "auto":
+            epochs = math.ceil(min(max(4 * rows, _LEAST_STEPS), _MOST_STEPS) / steps)
+        else:
             epochs = positive_integer("max_epochs", max_epochs)
-        return cls(epochs, batch_size, int(np.clip(epochs // 12, 1, 10)))
+        # A plateau can last a few hundred steps, however few make an epoch.
+        patience = min(math.ceil(epochs / 12), max(10, _PLATEAU_STEPS // steps))
+        return cls(epochs, batch_size, patience)
