@@ -1,0 +1,1 @@
+"""What `sublace fit` and `sublace predict` do, described in docs/tables.md."""

@@ -1,0 +1,75 @@
+"""The flags that say how a table is written."""
+
+import shlex
+from dataclasses import asdict, dataclass, replace
+
+from sublace.errors import SublaceError
+
+SEPARATORS = {"auto": None, "tab": "\t", "\\t": "\t", "whitespace": r"\s+", " ": r"\s+"}
+_GROUPINGS = (",", ".", "'", "space", "none")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each is None, or empty, where its flag was not given."""
+
+    sep: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    missing: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.sep is not None and self.sep not in SEPARATORS and len(self.sep.encode()) != 1:
+            raise SublaceError(
+                f"--sep {self.sep!r} is not known. Give one ASCII character, tab or whitespace."
+            )
+        if self.decimal not in (None, ".", ","):
+            raise SublaceError(f"--decimal {self.decimal!r} is not known. Give . or , instead.")
+        if self.thousands not in (None, *_GROUPINGS):
+            raise SublaceError(
+                f"--thousands {self.thousands!r} is not known. Give one of {' '.join(_GROUPINGS)}."
+            )
+        if self.thousands == self.point:
+            raise SublaceError(
+                f"{self.point!r} cannot mark both thousands and decimals. Pass the other mark as "
+                "--decimal."
+            )
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise SublaceError(
+                f"--encoding {self.encoding!r} is not known. Try utf-8, cp1252 or utf-16."
+            ) from None
+
+    @property
+    def point(self) -> str:
+        return self.decimal or "."
+
+    def flags(self) -> str:
+        """As they would be typed."""
+        words = []
+        for name, value in asdict(self).items():
+            if isinstance(value, bool):
+                words.append("--header" if value else "--no-header")
+            elif value is not None:
+                for each in value if isinstance(value, tuple) else [value]:
+                    typed = f"'{each}'" if each in (",", ".") else shlex.quote(str(each))
+                    words.append(f"--{name.replace('_', '-')} {typed}")
+        return " ".join(words)
+
+    def left_open_by(self, given: "ReadOptions") -> "ReadOptions":
+        """Those of these options that `given` does not override."""
+        overridden = set(given._given())
+        if given.decimal or given.thousands:  # the two marks only make sense together
+            overridden |= {"decimal", "thousands"}
+        return ReadOptions(**{n: v for n, v in asdict(self).items() if n not in overridden})
+
+    def __or__(self, other: "ReadOptions") -> "ReadOptions":
+        return replace(self, **{name: getattr(other, name) for name in other._given()})
+
+    def _given(self) -> list[str]:
+        return [name for name, value in asdict(self).items() if value not in (None, ())]
