@@ -1,6 +1,6 @@
 """Classification with calibrated probabilities."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from sublace.errors import SublaceError
+from sublace.predictive.classification import ClassPrediction
 from sublace.sklearn.base import SubnetworkEstimator
 from sublace.sklearn.scaling import Floats
 
@@ -42,7 +43,7 @@ class SubnetworkClassifier(ClassifierMixin, SubnetworkEstimator):  # type: ignor
 
     def predict_log_proba(self, X: Any) -> Floats:
         """(row, class), finite even where a probability rounds to zero."""
-        return self._predicted(X, lambda p: [p._log_probs])[0]  # type: ignore[attr-defined]
+        return self._predicted(X, lambda p: [cast(ClassPrediction, p)._log_probs])[0]
 
     def predict_epistemic(self, X: Any) -> Floats:
         """(row,): the mutual information between the label and the weights, in nats."""
