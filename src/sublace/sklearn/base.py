@@ -82,7 +82,8 @@ class SubnetworkEstimator(BaseEstimator):  # type: ignore[misc]
             **shared,
         )
         # In float32, a row's prediction would depend on its batch from the seventh digit on.
-        self.network_ = network.double()
+        with torch.inference_mode(False):
+            self.network_ = network.double()
         self.posterior_ = subnetwork(self.network_, data, likelihood, size=self.size, **shared)
 
     def _predicted(

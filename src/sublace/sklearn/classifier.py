@@ -21,7 +21,7 @@ class SubnetworkClassifier(ClassifierMixin, SubnetworkEstimator):  # type: ignor
     classes_: NDArray[Any]
 
     def fit(self, X: Any, y: Any) -> Self:
-        vars(self).pop("posterior_", None)
+        self.__dict__.pop("posterior_", None)
         X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)

@@ -20,7 +20,7 @@ class SubnetworkRegressor(MultiOutputMixin, RegressorMixin, SubnetworkEstimator)
     target_scaling_: Scaling
 
     def fit(self, X: Any, y: Any) -> Self:
-        vars(self).pop("posterior_", None)
+        self.__dict__.pop("posterior_", None)
         X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, ensure_min_samples=2)
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         self.target_scaling_ = Scaling.of(y)
