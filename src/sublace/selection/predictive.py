@@ -18,7 +18,7 @@ _CONTENDERS = 2048
 COUPLED = 4096
 # The curvature, the reference's products and the temporaries of their sums, in float64.
 _BYTES_PER_ENTRY = 32
-_STEPS_PER_UPDATE = 128
+_STEPS_PER_UPDATE = 256
 # Past this many multiply-adds, float32 products are tried first.
 _MUCH_WORK = 2**39
 
@@ -38,11 +38,11 @@ def predictive(request: Request) -> Choice:
     places = (order < wanted).nonzero()[:, 0]
     on_reference = request.reference.passes(frame.take(listed[places], frame.origin))
     on_reference.run(products := GramSum(on_reference))
-    factor = factorised(curvature[places][:, places], prior.at(listed[places]))[0]
+    factor = factorised(_among(curvature, places), prior.at(listed[places]))[0]
     places = places[survivors(torch.cholesky_inverse(factor), products.result(), request.size)]
     if diagonal is None:
         core = frame.take(listed[places], frame.origin)
-        full = Full(core, request.prior_in(core), curvature[places][:, places])
+        full = Full(core, request.prior_in(core), _among(curvature, places))
         return Choice(frame, listed[places], (passes, full))
     others = torch.ones_like(listed, dtype=torch.bool).index_fill_(0, places, False).nonzero()[:, 0]
     structure = Remainder(
@@ -98,13 +98,14 @@ def survivors(covariance: Tensor, products: Tensor, count: int) -> Tensor:
     N_jj / Z_jj, where N = Z M Z. Unlike adding them one by one, this sees the coordinates that
     carry variance only together.
     """
+    covariance = covariance.mT.contiguous()  # symmetric, and this way its rows lie together
     moved = covariance @ products @ covariance
     left = torch.arange(len(covariance), device=covariance.device)
     while len(left) > count:
         kept, c, w = _dropped(covariance, moved, min(_STEPS_PER_UPDATE, len(left) - count))
         left, c, w = left[kept], c[:, kept], w[:, kept]
-        covariance = covariance[kept[:, None], kept].addmm_(c.T, c, alpha=-1)
-        moved = moved[kept[:, None], kept].addmm_(torch.cat([c, w]).T, torch.cat([w, c]), alpha=-1)
+        covariance = _among(covariance, kept).addmm_(c.T, c, alpha=-1)
+        moved = _among(moved, kept).addmm_(torch.cat([c, w]).T, torch.cat([w, c]), alpha=-1)
     return left
 
 
@@ -124,6 +125,10 @@ def _dropped(covariance: Tensor, moved: Tensor, steps: int) -> tuple[Tensor, Ten
         variances = torch.maximum(variances - c[step].square(), least)
         norms -= 2 * c[step] * w[step]
     return (~gone).nonzero()[:, 0], c, w
+
+
+def _among(matrix: Tensor, indices: Tensor) -> Tensor:
+    return matrix.index_select(0, indices).index_select(1, indices)
 
 
 def _affordable(request: Request, wanted: int) -> int:
