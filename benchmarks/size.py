@@ -129,7 +129,7 @@ def run(case: Case) -> dict[str, Any]:
         "weights": len(posterior.subset),
         "inputs": len(prediction.output_var),
         "outputs": prediction.output_var[0].numel(),
-        "structure": posterior._fit.structure.name,
+        "structure": posterior._belief.fit.structure.name,
         "predictive": prediction.method,
         "fit": fitted - start,
         "predict": time.perf_counter() - fitted,

@@ -13,7 +13,7 @@ import torch
 from sublace.errors import SublaceError
 from sublace.jacobians.engine import Linearisation
 from sublace.posterior import Posterior
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures import Full
 from sublace.structures.full import factorised
 from sublace.structures.restriction import axes, moved, restricted
@@ -28,7 +28,7 @@ def wasserstein_distance(subset: Subset, posterior: Posterior) -> float:
     Its square is tr C + tr P_SS^-1 - 2 tr (P_SS^-1/2 C_SS P_SS^-1/2)^1/2, for the covariance C.
     """
     _check(subset, posterior)
-    with posterior._in_use(0) as fit:
+    with posterior._laplace("precision").in_use(0) as fit:
         precision = restricted(fit.structure, subset)
         factor = factorised(precision, precision.new_zeros(()))[0]
         identity = torch.eye(len(subset), dtype=factor.dtype, device=factor.device)
@@ -47,7 +47,7 @@ def kept_variance(subset: Subset, posterior: Posterior, inputs: Any, **options: 
     _check(subset, posterior)
     if not len(subset):
         return 0.0
-    with posterior._in_use(0) as fit:
+    with posterior._laplace("precision").in_use(0) as fit:
         least, runner = min(fit.structure.prior.precisions), fit.linearisation.runner
         curvature = restricted(fit.structure, subset)
         curvature.diagonal().sub_(least)
@@ -60,7 +60,7 @@ def kept_variance(subset: Subset, posterior: Posterior, inputs: Any, **options: 
         )
     kept, total = (
         each.predict(inputs, **options).output_var.double().sum()
-        for each in (replace(posterior, _fit=fit), posterior)
+        for each in (Posterior._around(fit), posterior)
     )
     if not total:
         raise SublaceError("The posterior has no variance on these inputs. Pass others.")

@@ -1,14 +1,27 @@
 """The one exception that a user's mistake raises, and checks of plain arguments."""
 
+import importlib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from types import ModuleType
 
 from torch import Tensor
 
 
 class SublaceError(ValueError):
     """A mistake in a call. The message names the object, the cause and the remedy."""
+
+
+def extra(module: str, name: str) -> ModuleType:
+    """Import a module that comes with the optional extra of that `name`."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise SublaceError(
+            f"This needs {module}, which is not installed. In your clone of sublace, run: "
+            f'pip install ".[{name}]"'
+        ) from error
 
 
 def one_of(argument: str, value: object, options: Collection[str]) -> str:

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from sublace.curvature.passes import check_observed
+from sublace.data.batch import Batch
 from sublace.likelihoods.classification import Bernoulli, Classification
 from sublace.posterior import Posterior
 from sublace.predictive.classification import ClassPrediction
 from sublace.predictive.options import Options
 from sublace.predictive.prediction import Prediction
-from sublace.predictive.predictor import Predictor
-from sublace.reader import Reader
 
 _BINS = 15
 LEVELS = [step / 20 for step in range(1, 20)]
@@ -37,24 +36,25 @@ def evaluate(
     """
     sums: Counter[str] = Counter()
     gaps = torch.zeros((), dtype=torch.float64)
-    with posterior._in_use(seed) as fit:
-        likelihood, reader = fit.likelihood, Reader(data, fit.linearisation.runner)
-        predictor = Predictor(fit, reader, Options(seed=seed, **options))
-        for batch, outputs in predictor.by_chunk():
-            prediction = predictor.linked(outputs)
-            target = likelihood.conformed(prediction.output_mean, batch)
-            if isinstance(prediction, ClassPrediction):
-                scores, chunk_gaps = _classification(prediction, target)
-            else:
-                scores, chunk_gaps = _regression(prediction, target, level)
-            scores["log_likelihood"] = prediction._log_prob(target)
-            sums.update({name: float(score.double().sum()) for name, score in scores.items()})
-            sums.update(observations=likelihood.observations(target))
-            gaps = gaps + chunk_gaps.cpu()
+
+    def visit(batch: Batch, prediction: Prediction) -> None:
+        nonlocal gaps
+        likelihood = prediction._likelihood
+        target = likelihood.conformed(prediction.output_mean, batch)
+        if isinstance(prediction, ClassPrediction):
+            scores, chunk_gaps = _classification(prediction, target)
+        else:
+            scores, chunk_gaps = _regression(prediction, target, level)
+        scores["log_likelihood"] = prediction._log_prob(target)
+        sums.update({name: float(score.double().sum()) for name, score in scores.items()})
+        sums.update(observations=likelihood.observations(target))
+        gaps = gaps + chunk_gaps.cpu()
+
+    posterior._belief.each_chunk(data, Options(seed=seed, **options), visit)
     check_observed(sums["observations"])
     count = sums["count"]
     metrics = {"log_likelihood": sums["log_likelihood"] / sums["observations"]}
-    if isinstance(likelihood, Classification):
+    if isinstance(posterior.likelihood, Classification):
         metrics |= {"accuracy": sums["accuracy"] / count, "brier": sums["brier"] / count}
     else:
         metrics |= {"rmse": (sums["error"] / count) ** 0.5, "coverage": sums["coverage"] / count}

@@ -17,7 +17,7 @@ from sublace.subspaces import Subspace
 SubsetLike = Subset | str | Sequence[str] | Sequence[int] | Tensor
 
 
-def named_subset(runner: Runner, first: Batch, subset: SubsetLike) -> Subset:
+def named_subset(runner: Runner, first: Batch | None, subset: SubsetLike) -> Subset:
     network = runner.network
     if isinstance(subset, Subset):
         return subsets.rebound(network, subset)
@@ -25,6 +25,8 @@ def named_subset(runner: Runner, first: Batch, subset: SubsetLike) -> Subset:
         if subset == "all":
             return subsets.whole(network, network.candidates, "all weights")
         if subset == "last_layer":
+            if first is None:
+                raise SublaceError("Without data the last layer is not known. Give its name.")
             names = last_layer(runner, first)
             return subsets.whole(network, names, "the last layer")
         subset = [subset]

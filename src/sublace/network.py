@@ -158,7 +158,10 @@ class Network:
                 undo.callback(self._put_back, parameter, parameter.data)
                 parameter.data = copy.to(parameter.device)
             for name, value in (weights or {}).items():
-                _set(self.parameters[name], "data", value, undo)
+                if name in self.parameters:
+                    _set(self.parameters[name], "data", value, undo)
+                else:  # a buffer, which is a copy by now
+                    self.model.get_buffer(name).copy_(value)
             # Fused attention and recurrent kernels hide their matrix products, and some have no
             # backward pass in eval mode.
             backends: Any = torch.backends

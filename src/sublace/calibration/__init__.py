@@ -6,7 +6,7 @@ from sublace.calibration import held_out, training
 from sublace.calibration.trials import Trials
 from sublace.curvature.record import Fit
 from sublace.likelihoods.classification import Classification
-from sublace.prior import PriorPrecision
+from sublace.priors import PriorPrecision
 from sublace.problem import Problem
 from sublace.structures import Implicit
 

@@ -11,7 +11,7 @@ from sublace.curvature.hessian import hessian_times, without_negative
 from sublace.curvature.passes import Passes, Sum, check_finite
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import add_squares
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.ranks import Ranks
 from sublace.structures import Diagonal, Full
 

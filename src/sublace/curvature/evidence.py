@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures import Structure
 
 Vector = NDArray[np.float64]

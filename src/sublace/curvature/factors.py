@@ -22,7 +22,7 @@ from sublace.errors import SublaceError
 from sublace.jacobians.factored import SLAB, Factored, Outer
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.sides import OneHot, Patches, Plain, Side
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.ranks import Ranks
 from sublace.structures.block import Block
 from sublace.subsets import Part, layer_of

@@ -14,7 +14,7 @@ from sublace.fingerprint import checksum
 from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Gaussian
 from sublace.likelihoods.classification import Classification
-from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
+from sublace.priors import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
 from sublace.problem import Problem
 from sublace.structures import Implicit, Remainder, Structure
 from sublace.subsets import Subset

@@ -12,7 +12,7 @@ from sublace.curvature.evidence import PRECISION_RANGE, prior_at, typical_precis
 from sublace.curvature.operator import Operator, row_cost
 from sublace.curvature.passes import Passes, Sum
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.ranks import Ranks
 from sublace.structures import Implicit
 from sublace.structures.implicit import lacks

@@ -15,7 +15,7 @@ from sublace.curvature.passes import Passes, Sum
 from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import add_squares
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.ranks import Ranks
 from sublace.structures import Ekfac, Inf, Kfac
 from sublace.structures.block import Block

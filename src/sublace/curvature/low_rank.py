@@ -10,7 +10,7 @@ from sublace.curvature.dense import dense_curvature
 from sublace.curvature.hessian import without_negative
 from sublace.curvature.operator import Operator
 from sublace.curvature.passes import Passes
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures import LowRank
 
 _RANK = 100

@@ -112,15 +112,9 @@ class Passes:
     @cached_property
     def likelihood(self) -> Likelihood:
         """That of the passes. In it, a noise that is still unknown counts as one."""
-        likelihood, problem = self.problem.likelihood, self.problem
         if self.known or not self.noise_first:
-            return self.known or likelihood
-        tally, runner = Tally(), problem.runner
-        for chunk in runner.forward_chunks(self.batches("Noise"), problem.budget):
-            tally.observe(likelihood, runner(chunk).to(problem.network.dtype), chunk)
-        tally.add_up(problem.ranks, likelihood)
-        assert tally.residuals is not None
-        return likelihood.with_settings(noise=tally.residuals.noise())
+            return self.known or self.problem.likelihood
+        return with_noise(self.problem, self.batches("Noise"))
 
     def batches(self, title: str) -> Iterator[Batch]:
         problem = self.problem
@@ -168,6 +162,18 @@ class Passes:
         tally.add_up(self.problem.ranks, self.likelihood)
         check_observed(tally.observations)
         self.tally = tally
+
+
+def with_noise(problem: Problem, batches: Iterable[Batch]) -> Likelihood:
+    """The likelihood, with an unknown Gaussian noise taken from the network's residuals."""
+    likelihood, tally, runner = problem.likelihood, Tally(), problem.runner
+    if not isinstance(likelihood, Gaussian) or likelihood.noise is not None:
+        return likelihood
+    for chunk in runner.forward_chunks(batches, problem.budget):
+        tally.observe(likelihood, runner(chunk).to(problem.network.dtype), chunk)
+    tally.add_up(problem.ranks, likelihood)
+    assert tally.residuals is not None
+    return likelihood.with_settings(noise=tally.residuals.noise())
 
 
 def check_observed(observations: float, data: str = "the data") -> None:

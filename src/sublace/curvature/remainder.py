@@ -7,7 +7,7 @@ from sublace import memory
 from sublace.curvature.dense import DiagonalSum
 from sublace.curvature.passes import Passes, Sum
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.ranks import Ranks
 from sublace.structures import Remainder
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sublace.curvature.evidence import PRECISION_RANGE, NoiseModel, maximise_evidence
 from sublace.curvature.passes import Passes
 from sublace.likelihoods import Gaussian, Likelihood
-from sublace.prior import Prior, PriorPrecision
+from sublace.priors import Prior, PriorPrecision
 from sublace.structures import Full, Remainder, Structure
 from sublace.subsets import Subset
 

@@ -43,10 +43,7 @@ class Batch:
         return Batch(map_leaves(cut, self.inputs), targets, self.origins[rows], self.source)
 
     def copy(self) -> Batch:
-        def clone(leaf: Any) -> Any:
-            return leaf.clone() if isinstance(leaf, Tensor) else leaf
-
-        return replace(self, inputs=map_leaves(clone, self.inputs), targets=clone(self.targets))
+        return replace(self, inputs=cloned(self.inputs), targets=cloned(self.targets))
 
     def on_cpu(self) -> Batch:
         """A copy that is small to pickle, and holds on to no device."""
@@ -78,9 +75,12 @@ class Batch:
         return names, *map(describe, leaves((self.inputs, self.targets)))
 
     @property
+    def positional(self) -> tuple[Any, ...]:
+        return tuple(self.inputs) if type(self.inputs) in (tuple, list) else (self.inputs,)
+
+    @property
     def arity(self) -> int:
-        """The number of positional arguments."""
-        return len(self.inputs) if type(self.inputs) in (tuple, list) else 1
+        return len(self.positional)
 
     @property
     def joinable(self) -> bool:
@@ -139,6 +139,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # of the same subclass
     mapped.update({key: map_leaves(function, branch) for key, branch in tree.items()})
     return mapped
+
+
+def cloned(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def as_tensor(leaf: Any) -> Any:

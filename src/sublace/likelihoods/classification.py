@@ -12,6 +12,7 @@ from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
 from sublace.data.batch import Batch
+from sublace.errors import SublaceError
 from sublace.likelihoods.base import (
     Likelihood,
     diagonal_root,
@@ -220,6 +221,11 @@ class Categorical(Classification):
 
 def _class_axis(output: Tensor, batch: Batch) -> int:
     """The one axis that the targets leave for the classes."""
+    if batch.targets is None:
+        raise SublaceError(
+            f"Without targets it is unclear which axis of logits of shape {tuple(output.shape)} "
+            "holds the classes. Name it with sublace.Categorical(dim=...)."
+        )
     target, shape = finite_targets(output, batch), list(output.shape)
     axes = range(1, output.dim())
     if list(target.shape) == shape:

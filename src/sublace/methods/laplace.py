@@ -11,7 +11,7 @@ from sublace.likelihoods import Likelihood
 from sublace.naming import SubsetLike
 from sublace.network import Forward
 from sublace.posterior import Posterior
-from sublace.prior import PriorMean, PriorPrecision
+from sublace.priors import PriorMean, PriorPrecision
 from sublace.problem import posed
 
 

@@ -13,7 +13,7 @@ from sublace.curvature.seeds import Curvature
 from sublace.errors import SublaceError, positive_integer
 from sublace.likelihoods import Likelihood
 from sublace.network import Forward
-from sublace.prior import PriorMean, PriorPrecision
+from sublace.priors import PriorMean, PriorPrecision
 from sublace.problem import posed
 from sublace.selection import RuleLike, choose, origin
 from sublace.selection.request import Request

@@ -15,7 +15,7 @@ from sublace.jacobians.engine import Linearisation
 from sublace.likelihoods import Likelihood
 from sublace.network import Forward
 from sublace.posterior import Posterior
-from sublace.prior import PriorMean, PriorPrecision
+from sublace.priors import PriorMean, PriorPrecision
 from sublace.problem import posed
 from sublace.selection import RuleLike, choose, origin
 from sublace.selection.core import with_remainder
@@ -47,9 +47,10 @@ def select(
     Args:
         size: How many to choose.
         rule: `"predictive"` or `"optimal"`, which keep predictive variance; the Wasserstein rules
-            `"variance"`, `"kfac_variance"`, `"kfe"` and `"learned"`; the pruning rules `"obd"`,
-            `"obs"` and `"eigendamage"`; the baselines `"magnitude"`, `"gradient"` and `"random"`;
-            or a function from a `Request` to a score for each weight, of which the largest win.
+            `"variance"`, `"swag_variance"`, `"kfac_variance"`, `"kfe"` and `"learned"`; the pruning
+            rules `"obd"`, `"obs"` and `"eigendamage"`; the baselines `"magnitude"`, `"gradient"`
+            and `"random"`; or a function from a `Request` to a score for each weight, of which the
+            largest win.
         reference: Unlabelled inputs like those that will be predicted, in any form that `predict`
             takes. Left out, they are sampled from `validation` and `data`, with points in between.
 

@@ -6,7 +6,7 @@ from sublace.errors import SublaceError, one_of, positive_integer
 from sublace.predictive.classification import LINKS
 from sublace.predictive.linearised import DIRECTIONS
 
-METHODS = ("auto", "glm", "mc_glm", "lr_glm", "mc", "map")
+METHODS = ("auto", "glm", "mc_glm", "lr_glm", "mc", "mean", "map")
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,5 @@ class Options:
             raise SublaceError('rank and directions are for method="lr_glm". Pass that too.')
         if self.covariance is not None:
             one_of("covariance", self.covariance, ["outputs", "joint"])
-            if self.method == "map":
-                raise SublaceError('method="map" is the network alone, which has no covariance.')
+            if self.method in ("map", "mean"):
+                raise SublaceError(f'method="{self.method}" is one network, and has no covariance.')

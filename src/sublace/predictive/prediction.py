@@ -14,7 +14,7 @@ from torch import Tensor
 from sublace.data.batch import Batch, as_tensor
 from sublace.errors import SublaceError, positive_integer
 from sublace.isolation import seeded
-from sublace.likelihoods import Likelihood
+from sublace.likelihoods import Gaussian, Likelihood
 from sublace.predictive.outputs import Outputs
 
 
@@ -58,6 +58,11 @@ class Prediction(ABC):
         return self._outputs.cov
 
     @property
+    def output_draws(self) -> Tensor | None:
+        """(draw, example, ...): the raw outputs of sampled networks, if the predictive ran some."""
+        return None if self._outputs.draws is None else self._outputs.draws.transpose(0, 1)
+
+    @property
     def mean(self) -> Tensor:
         """The predictive mean, for regression."""
         self._not_offered("mean", "probs")
@@ -99,6 +104,7 @@ class Prediction(ABC):
 
     def log_prob(self, targets: Any) -> Tensor:
         """(example,): the log predictive density of each example's targets."""
+        self._require_noise()
         return self._log_prob(self._conformed(targets))
 
     def _conformed(self, targets: Any) -> Tensor:
@@ -116,6 +122,7 @@ class Prediction(ABC):
 
         Examples are independent, unless `predict` was asked for the joint covariance.
         """
+        self._require_noise()
         outputs = self._draw_outputs(positive_integer("n", n), seed)
         with seeded(outputs.device, seed):
             noise = self._likelihood.distribution(outputs.flatten(0, 1))
@@ -126,6 +133,7 @@ class Prediction(ABC):
         """The ends of the central interval that holds a target with probability `level`."""
         if not 0 < level < 1:
             raise SublaceError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
+        self._require_noise()
         return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
 
     @abstractmethod
@@ -141,6 +149,13 @@ class Prediction(ABC):
 
     def _quantile(self, probability: float) -> Tensor:
         self._not_offered("interval", "probs")
+
+    def _require_noise(self) -> None:
+        if isinstance(self._likelihood, Gaussian) and self._likelihood.noise is None:
+            raise SublaceError(
+                "This posterior saw no data, so it knows no noise, and offers only the mean and "
+                "its variance. Make it with Gaussian(noise=...) or with validation data."
+            )
 
     def _not_offered(self, field: str, other: str) -> NoReturn:
         raise NotOfferedError(

@@ -103,8 +103,8 @@ class Predictor:
 
     @cached_property
     def method(self) -> str:
-        if self.options.method != "auto":
-            return self.options.method
+        if self.options.method != "auto":  # the mean is the trained network
+            return "map" if self.options.method == "mean" else self.options.method
         footprint = self.fit.linearisation.runner.footprint(self.inputs.first)
         outputs = footprint.output.numel()
         work = outputs * (footprint.activations + 4 * len(self.fit.structure.subset))

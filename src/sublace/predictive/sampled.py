@@ -23,9 +23,12 @@ def sampled_networks(
     weights = (
         subset.displaced(runner.network.parameters, step) for block in draws for step in block
     )
-    outputs = torch.stack([runner(chunk, weights=each) for each in weights]).to(
-        runner.network.dtype
-    )
+    outputs = torch.stack([runner(chunk, weights=each) for each in weights])
+    return from_draws(outputs.to(runner.network.dtype), groups, keep)
+
+
+def from_draws(outputs: Tensor, groups: Tensor, keep: bool) -> Outputs:
+    """From (draw, example, *output), with a root of the covariance if that is to `keep`."""
     mean = outputs.mean(0)
     columns = (outputs - mean).nan_to_num(0) / len(outputs) ** 0.5  # a masked logit stays put
     return replace(from_columns(mean, groups, [columns], keep), draws=outputs.transpose(0, 1))

@@ -14,6 +14,7 @@ RULES: dict[str, Rule] = {
     "predictive": predictive.predictive,
     "optimal": optimal.optimal,
     "variance": wasserstein.variance,
+    "swag_variance": wasserstein.swag_variance,
     "kfac_variance": wasserstein.kfac_variance,
     "kfe": wasserstein.kfe,
     "learned": learned.learned,

@@ -15,7 +15,7 @@ from sublace.curvature.passes import Passes, check_finite
 from sublace.curvature.record import Fit
 from sublace.curvature.seeds import Curvature
 from sublace.jacobians.engine import Linearisation
-from sublace.prior import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
+from sublace.priors import Prior, PriorMean, PriorPrecision, make_prior, resolve_precisions
 from sublace.problem import Problem
 from sublace.selection.reference import Reference
 from sublace.structures import Diagonal, Kfac, Structure

@@ -15,7 +15,7 @@ from sublace import memory
 from sublace.jacobians.factored import SLAB
 from sublace.jacobians.head import Head
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.subsets import Subset
 
 Value = TypeVar("Value")

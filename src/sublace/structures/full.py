@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sublace.errors import SublaceError
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import Structure, derived, scaled
 from sublace.subsets import Subset
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from sublace.errors import SublaceError
 from sublace.jacobians.factored import SLAB
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import Structure
 from sublace.subsets import Subset
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import derived, log_sum, scaled
 from sublace.structures.block import Block
 from sublace.structures.kronecker import Layered

@@ -19,7 +19,7 @@ from sublace.jacobians.factored import slabs
 from sublace.jacobians.head import Head
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import weighted_gram
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import HeadVariances, Structure, derived, log_sum, scaled, unit_axes
 from sublace.structures.block import Block
 from sublace.subsets import Subset

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sublace.jacobians.factored import SLAB
 from sublace.jacobians.jacobian import Jacobian
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import Structure, derived, log_sum
 from sublace.structures.woodbury import Woodbury
 from sublace.subsets import Subset

@@ -19,7 +19,7 @@ from torch.linalg import solve_triangular
 
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import weighted_gram
-from sublace.prior import Prior
+from sublace.priors import Prior
 from sublace.structures.base import Structure, derived, log_sum
 from sublace.structures.full import factorised, jitter_notes
 from sublace.subsets import Subset

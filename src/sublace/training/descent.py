@@ -1,5 +1,6 @@
 """Gradient steps on the negative log-likelihood."""
 
+import math
 from collections.abc import Collection, Iterable
 
 import torch
@@ -7,14 +8,19 @@ from torch import Tensor
 
 from sublace.data.batch import Batch
 from sublace.errors import SublaceError
+from sublace.likelihoods.regression import Regression
 from sublace.problem import Problem
+
+
+class DivergedError(SublaceError):
+    """The steps were too long."""
 
 
 class Descent:
     """A copy of the model in train mode, in which only the `trained` parameters need gradients."""
 
     def __init__(self, problem: Problem, trained: Collection[str]) -> None:
-        self._problem = problem
+        self._problem, self._real = problem, isinstance(problem.likelihood, Regression)
         self.network = problem.private_copy()
         self.network.model.train()
         for name, parameter in self.network.differentiable.items():
@@ -26,9 +32,9 @@ class Descent:
         network, likelihood = self.network, self._problem.likelihood
         with torch.enable_grad():
             output = network.as_it_is(self._problem.runner.inputs(batch)).to(network.dtype)
-            if output.isnan().any() or output.isposinf().any():
+            if not output.sum() < math.inf or (self._real and output.isinf().any()):
                 self._problem.runner(batch)  # which names a fault in the data
-                raise SublaceError("Training diverged. Lower learning_rate, or scale the data.")
+                raise DivergedError("Training diverged. Lower learning_rate, or scale the data.")
             target = likelihood.conformed(output.detach(), batch)
             return -likelihood.log_prob(output, target).sum() / len(batch)
 

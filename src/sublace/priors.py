@@ -43,6 +43,17 @@ class Prior:
     def times(self, factor: float) -> Prior:
         return replace(self, precisions=tuple(factor * each for each in self.precisions))
 
+    def by_name(self, subset: Subset) -> float | dict[str, float]:
+        """One precision, or one for each parameter where they differ."""
+        if len(set(self.precisions)) == 1:
+            return self.precisions[0]
+        parts = zip(subset.members, self.precisions, strict=True)
+        return {name: precision for names, precision in parts for name in names}
+
+    def describe(self) -> str:
+        low, high = min(self.precisions), max(self.precisions)
+        return f"precision {low:.4g}" + (f" to {high:.4g}" if high > low else "")
+
     def log_density(self) -> float:
         """At the trained weights, without the powers of 2 pi that cancel in the evidence."""
         parts = zip(self.precisions, self.sizes, self.distances, strict=True)
@@ -54,15 +65,19 @@ def make_prior(
 ) -> Prior:
     """The prior that the arguments describe. One that is to be tuned starts at precision 1."""
     precisions = resolve_precisions(network, subset, precision)
-    weights = {name: network.parameters[name].detach() for name in subset.names}
-    offsets = (
-        {} if mean is None else {n: _wide(w) - _centre(mean, n, w) for n, w in weights.items()}
-    )
-    pieces = subset.gather(offsets or weights).split(subset.sizes)
+    pieces = from_mean(network, subset, mean).split(subset.sizes)
     distances = [float(torch.linalg.vector_norm(p, dtype=torch.float64)) ** 2 for p in pieces]
     if not math.isfinite(sum(distances)):
         raise SublaceError("prior_mean holds NaN or infinity. Give it finite values.")
     return Prior(precisions, tuple(subset.sizes), tuple(distances))
+
+
+def from_mean(network: Network, subset: Subset, mean: PriorMean) -> Tensor:
+    """(coordinate,): the trained weights less the prior's mean."""
+    weights = {name: network.parameters[name].detach() for name in subset.names}
+    if mean is not None:
+        weights = {name: _wide(w) - _centre(mean, name, w) for name, w in weights.items()}
+    return subset.gather(weights)
 
 
 def resolve_precisions(

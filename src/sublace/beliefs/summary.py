@@ -1,8 +1,11 @@
-"""Describes a fit in words."""
+"""Describes a posterior in words."""
 
 import math
+from collections.abc import Mapping
 
 from sublace.curvature.record import Fit
+from sublace.network import Network
+from sublace.subsets import Subset
 
 
 def _treatment(treatments: dict[str, str], names: list[str]) -> str:
@@ -13,14 +16,12 @@ def _treatment(treatments: dict[str, str], names: list[str]) -> str:
 def summarise(fit: Fit) -> str:
     record, structure = fit.record, fit.structure
     subset, precisions = structure.subset, structure.prior.precisions
-    candidates = sum(p.numel() for p in fit.linearisation.runner.network.candidates.values())
-    low, high = min(precisions), max(precisions)
     facts = {
-        "subset": f"{len(subset):,} of {candidates:,} {subset.unit}, {subset.origin}",
+        "subset": described(subset, fit.linearisation.runner.network),
         "structure": structure.describe(),
         "curvature": f"{record.curvature}, over {record.examples:,} examples",
         "likelihood": repr(fit.likelihood),
-        "prior": f"precision {low:.4g}" + (f" to {high:.4g}" if high > low else ""),
+        "prior": structure.prior.describe(),
     }
     for key, reason in record.reasons.items():
         facts[key] += f" ({reason})"
@@ -37,6 +38,14 @@ def summarise(fit: Fit) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines = [f"{key:<12}{value}" for key, value in facts.items()]
     notes = [f"{'note':<12}{note}" for note in (*record.notes, *structure.notes())]
-    return "\n".join(["Laplace posterior", *lines, *notes, "", *table])
+    return "\n".join([table_of_facts("Laplace posterior", facts), *notes, "", *table])
+
+
+def table_of_facts(title: str, facts: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"{key:<12}{value}" for key, value in facts.items())])
+
+
+def described(subset: Subset, network: Network) -> str:
+    candidates = sum(parameter.numel() for parameter in network.candidates.values())
+    return f"{len(subset):,} of {candidates:,} {subset.unit}, {subset.origin}"

@@ -1,0 +1,1 @@
+"""The exact posterior density over a subset, and the samplers that explore it."""
