@@ -4,6 +4,7 @@ from sublace import diagnostics
 from sublace.errors import SublaceError
 from sublace.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
 from sublace.methods.ensemble import dropout, ensemble
+from sublace.methods.gaussian_process import gaussian_process
 from sublace.methods.laplace import laplace
 from sublace.methods.mcmc import mcmc
 from sublace.methods.prior import prior
@@ -38,6 +39,7 @@ __all__ = [
     "dropout",
     "ensemble",
     "evaluate",
+    "gaussian_process",
     "laplace",
     "load",
     "mcmc",

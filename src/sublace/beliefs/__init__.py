@@ -6,7 +6,9 @@ from sublace.beliefs.laplace import LaplaceBelief
 from sublace.beliefs.mixture import Mixture
 from sublace.beliefs.networks import Alone
 from sublace.beliefs.weights import WeightBelief
+from sublace.gp.belief import ProcessBelief
 
 KINDS: dict[str, type[Belief]] = {
-    kind.kind: kind for kind in (LaplaceBelief, WeightBelief, DropoutBelief, Alone, Mixture)
+    kind.kind: kind
+    for kind in (LaplaceBelief, WeightBelief, DropoutBelief, Alone, Mixture, ProcessBelief)
 }

@@ -1,0 +1,1 @@
+"""Gaussian processes. `kernels`, `process` and `fitting` load GPyTorch, so import them late."""
