@@ -25,7 +25,7 @@ from sublace.likelihoods import Gaussian, Likelihood
 from sublace.problem import Problem
 from sublace.progress import counted
 from sublace.training.descent import Descent, DivergedError
-from sublace.training.minibatches import Minibatches
+from sublace.training.minibatches import Minibatches, not_alone
 
 # In standard deviations of the targets.
 _FIRST_NOISE = 0.2
@@ -84,7 +84,7 @@ class Fitting:
             points = self.process.tensors()["points"]
             points += _LAST_SCATTER * torch.randn(points.shape).to(points)
             self._settle()
-            expected = sum(float(self._expected(batch)) for batch in self.batches)
+            expected = sum(float(self._expected(b)) * len(b) for b in self.batches.each_once())
             return expected - float(self.process.divergence())
         except (NanError, NotPSDError) as error:
             raise _diverged() from error
@@ -109,6 +109,9 @@ class Fitting:
             optimiser.zero_grad()
             with torch.enable_grad():  # on another batch, to which q has not just been fitted
                 self._bound(next(batches)).backward(inputs=learnt)
+            for parameter in learnt:
+                if parameter.grad is not None and parameter.grad.is_sparse:  # which Adam refuses
+                    parameter.grad = parameter.grad.to_dense()
             optimiser.step()
             schedule.step()
 
@@ -122,7 +125,8 @@ class Fitting:
         if not self._conjugate:
             steps = max(steps, _SETTLING_STEPS)
             seen = self.batches.examples / len(self.batches) / _NATURAL_RATE
-        for batch in islice(self.batches.forever(), steps):
+        epochs = (batch for _ in range(steps) for batch in self.batches.each_once())
+        for batch in islice(epochs, steps):
             seen += len(batch)
             self._natural_step(batch, len(batch) / seen)
 
@@ -134,14 +138,15 @@ class Fitting:
             parameter.add_(gradient, alpha=rate)
 
     def _bound(self, batch: Batch) -> Tensor:
-        expected = self._expected(batch) * self.batches.examples / len(batch)
+        expected = self._expected(batch) * self.batches.examples
         bound = expected - self.process.divergence()
         if not bound.isfinite():
             raise _diverged()
         return bound
 
     def _expected(self, batch: Batch) -> Tensor:
-        """The expected log-likelihood, summed over the examples."""
+        """The expected log-likelihood, as a mean over the examples."""
+        batch = not_alone(self._problem.runner, batch)
         survey, likelihood = self._survey, self.likelihood()
         points = self._units().standardised(self._columns(batch))
         moments = survey.outputs.restored(*self.process.marginals(points))
@@ -158,13 +163,12 @@ class Fitting:
                 variance.register_hook(lambda gradient: gradient.clamp(max=0))
         draws = mean + torch.cat([noise, -noise]) * variance.sqrt()  # (draw, example, *output)
         targets = target.expand(len(draws), *target.shape)
-        return likelihood.log_prob(draws.flatten(0, 1), targets.flatten(0, 1)).sum() / len(draws)
+        return likelihood.log_prob(draws.flatten(0, 1), targets.flatten(0, 1)).mean()
 
     def _units(self) -> Units:
         if not self._anchors:
             return self.inputs
-        # BatchNorm cannot train on a batch of one.
-        batches = (batch[[0, 0]] if len(batch) == 1 else batch for batch in self._anchors)
+        batches = (not_alone(self._problem.runner, batch) for batch in self._anchors)
         return Units.of(torch.cat(list(map(self._columns, batches))), pooled=True)
 
     def _columns(self, batch: Batch) -> Tensor:
