@@ -28,7 +28,12 @@ FIXTURES = {
     "format-1-remainder": {"size": 5, "validation": 7},
     "format-1-eigenbasis": {"size": 5, "remainder": False, "likelihood": "gaussian"},
     "format-1-subspace": {"size": 3, "rule": "optimal"},
+    "format-1-gaussian": {"method": "swag", "likelihood": "gaussian", "epochs": 4, "rank": 3},
+    "format-1-draws": {"method": "snapshots", "cycles": 3, "epochs": 1, "batch_size": 6},
+    "format-1-dropout": {"method": "dropout", "likelihood": "gaussian"},
+    "format-1-ensemble": {"method": "ensemble"},
 }
+ENDINGS = {"snapshots": lambda: nn.BatchNorm1d(3), "dropout": nn.Dropout}
 
 
 def wave(*shape):
@@ -37,18 +42,23 @@ def wave(*shape):
     return ((torch.arange(count) * 7 % 17 - 8) / 8).double().reshape(shape)
 
 
-def network():
+def network(method=None):
     model = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3)).double()
     model.load_state_dict({name: wave(*value.shape) for name, value in model.state_dict().items()})
-    return model
+    return model.append(ENDINGS[method]().double()) if method in ENDINGS else model
 
 
-def fit(likelihood="categorical", **options):
+def fit(likelihood="categorical", method=None, **options):
     targets = torch.arange(12) % 3 if likelihood == "categorical" else wave(12, 3)
     if count := options.get("validation"):
         options["validation"] = wave(count, 2) / 2, targets[:count]
-    method = sublace.subnetwork if "size" in options else sublace.laplace
-    return method(network(), (wave(12, 2), targets), likelihood, **options)
+    model, data = network(method), (wave(12, 2), targets)
+    if method == "dropout":
+        return sublace.dropout(model, likelihood, validation=data)
+    if method == "ensemble":
+        return sublace.ensemble([model, fit(likelihood)], likelihood)
+    method = method or ("subnetwork" if "size" in options else "laplace")
+    return getattr(sublace, method)(model, data, likelihood, **options)
 
 
 def answers(posterior):
@@ -58,7 +68,7 @@ def answers(posterior):
 
 @pytest.mark.parametrize("name", FIXTURES)
 def test_a_saved_file_predicts_what_it_did(name):
-    posterior = sublace.load(FOLDER / f"{name}.safetensors", network())
+    posterior = sublace.load(FOLDER / f"{name}.safetensors", network(FIXTURES[name].get("method")))
     expected = json.loads((FOLDER / f"{name}.json").read_text())
     assert answers(posterior) == pytest.approx(expected, rel=1e-9)
 

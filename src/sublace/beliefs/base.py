@@ -119,6 +119,10 @@ class Belief(ABC):
     @abstractmethod
     def decoded(cls, contents: Contents, given: Given) -> Self: ...
 
+    def settled(self, first: Batch) -> Self:
+        """One that saw no data learns its class axis only now."""
+        return self
+
     @property
     def subset(self) -> Subset:
         self.lacks("subset of weights")

@@ -48,7 +48,6 @@ def mixing(draws: Tensor, chains: int) -> tuple[float, float]:
         return np.inf, 1.0
     data = inference_data({"x": varying}, chains)
     # One chain is judged by its two halves.
-    r_hat = arviz().rhat(
-        data if chains > 1 else inference_data({"x": varying[len(draws) % 2 :]}, 2)
-    )
-    return float(r_hat["x"].max()), float(arviz().ess(data)["x"].min())
+    several = data if chains > 1 else inference_data({"x": varying[len(draws) % 2 :]}, 2)
+    with np.errstate(divide="ignore", invalid="ignore"):  # for chains that never moved
+        return float(arviz().rhat(several)["x"].max()), float(arviz().ess(data)["x"].min())

@@ -41,9 +41,10 @@ class DropoutOn(TorchFunctionMode):
             kwargs["training"], rate = True, kwargs["p"]
         elif function is functional.multi_head_attention_forward:
             kwargs["training"], rate = True, args[_ATTENTION_RATE]
-        elif function in _RECURRENT:  # whose one float is the rate, with the flag after it
+        elif function in _RECURRENT:  # whose one float is the rate, between the layers and the flag
             place = next(place for place, value in enumerate(args) if isinstance(value, float))
             args, rate = (*args[: place + 1], True, *args[place + 2 :]), args[place]
+            rate *= args[place - 1] > 1  # it acts only between layers
         self.met |= rate > 0
         return function(*args, **kwargs)
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from sublace import memory
 from sublace.beliefs.base import Belief, Given, Visit
+from sublace.data.batch import Batch
 from sublace.errors import SublaceError
 from sublace.files import Contents, into, under
 from sublace.predictive.mixed import mixed
@@ -41,9 +42,17 @@ class Mixture(Belief):
         runner = self.pinned.runner
         with self.pinned.in_use(options.seed):
             budget = memory.budget(options.memory, runner.network.device)
-            for chunk in runner.forward_chunks(Reader(data, runner), budget):
+            settled = self.settled((reader := Reader(data, runner)).first)
+            for chunk in runner.forward_chunks(reader, budget):
                 inputs = chunk.positional if type(chunk.inputs) is list else chunk.inputs
-                visit(chunk, self.predict(inputs, options, False))
+                visit(chunk, settled.predict(inputs, options, False))
+
+    def settled(self, first: Batch) -> Self:
+        members = []
+        for member in self.members:
+            with member.pinned.in_use(0):
+                members.append(member.settled(first))
+        return self.of(members)
 
     def summary(self) -> str:
         texts = dict.fromkeys(indent(member.summary(), "  ") for member in self.members)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -51,7 +51,7 @@ class Networks(Belief):
         method = self._method(options, differentiable)
         with self.pinned.in_use(options.seed):
             reader = Reader(inputs, self.pinned.runner, self.arity)
-            likelihood = self._settled(reader.first)
+            likelihood = self.settled(reader.first).likelihood
             chunks = self._chunks(reader, likelihood, method, options)
             outputs = Outputs.concatenate([outputs for _, outputs in chunks])
             if options.covariance is not None:
@@ -62,9 +62,14 @@ class Networks(Belief):
         method = self._method(options, False)
         with self.pinned.in_use(options.seed):
             reader = Reader(data, self.pinned.runner)
-            likelihood = self._settled(reader.first)
+            likelihood = self.settled(reader.first).likelihood
             for batch, outputs in self._chunks(reader, likelihood, method, options, held=False):
                 visit(batch, linked(method, outputs, likelihood, options))
+
+    def settled(self, first: Batch) -> Self:
+        few = self.pinned.runner.sample(first)
+        output = self.pinned.runner(few, self.pinned.network.candidates)
+        return replace(self, likelihood=self.likelihood.settled(output, few))
 
     def _chunks(
         self,
@@ -88,11 +93,6 @@ class Networks(Belief):
             draws = torch.stack(list(runs(chunk))).to(network.dtype)
             groups = likelihood.coupled(draws[0]).to(draws.device)
             yield chunk, from_draws(draws, groups, keep=options.covariance is not None)
-
-    def _settled(self, first: Batch) -> Likelihood:
-        """A posterior that saw no data learns its class axis only now."""
-        runner = self.pinned.runner
-        return self.likelihood.settled(runner(few := runner.sample(first)), few)
 
     def _method(self, options: Options, differentiable: bool) -> str:
         if differentiable:

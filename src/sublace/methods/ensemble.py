@@ -20,6 +20,7 @@ from sublace.network import Forward, Network
 from sublace.posterior import Posterior
 from sublace.predictive.options import Options
 from sublace.predictive.prediction import Prediction
+from sublace.reader import Reader
 from sublace.runner import Runner
 
 
@@ -54,12 +55,12 @@ def ensemble(
                 f"Member {number} has the likelihood {belief.likelihood!r}, not {likelihood!r}. "
                 "Give all members the same kind."
             )
-    found, arity = _validated(Mixture.of(beliefs), likelihood, validation)
-    return Posterior(
-        Mixture.of(
-            [replace(b, likelihood=found, arity=arity) if type(b) is Alone else b for b in beliefs]
-        )
-    )
+    if networks := [belief for belief in beliefs if type(belief) is Alone]:
+        found, arity = _validated(Mixture.of(beliefs), networks[0], validation)
+        beliefs = [
+            replace(b, likelihood=found, arity=arity) if type(b) is Alone else b for b in beliefs
+        ]
+    return Posterior(Mixture.of(beliefs))
 
 
 def dropout(
@@ -72,12 +73,13 @@ def dropout(
     """Draws with the model's dropout on, and all else in eval mode, BatchNorm included.
 
     That covers dropout modules and functions, `nn.MultiheadAttention` and the recurrent layers.
+    Each example gets masks of its own, so the draws show no covariance between examples.
     `validation` and `forward` are as for `ensemble`.
     """
     belief = DropoutBelief(_pinned(model, forward), as_likelihood(likelihood), 1)
     if validation is None and not any(map(_drops, model.modules())):
         raise no_dropout()
-    found, arity = _validated(belief, belief.likelihood, validation)
+    found, arity = _validated(belief, belief, validation)
     return Posterior(replace(belief, likelihood=found, arity=arity))
 
 
@@ -92,19 +94,22 @@ def _drops(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
-def _validated(belief: Belief, likelihood: Likelihood, validation: Any) -> tuple[Likelihood, int]:
-    """The likelihood with its noise or class axis, and the model's number of arguments."""
-    arity, residuals = 1, None
+def _validated(whole: Belief, network: Alone, validation: Any) -> tuple[Likelihood, int]:
+    """The network's likelihood with its noise or class axis, and its number of arguments."""
+    if validation is None:
+        return network.likelihood, network.arity
+    with network.pinned.in_use(0):
+        first = Reader(validation, network.pinned.runner, name="the validation data").first
+        likelihood = network.settled(first).likelihood
+    residuals = None
+    if isinstance(likelihood, Gaussian) and likelihood.noise is None:
+        residuals = Residuals(likelihood)
 
     def visit(batch: Batch, prediction: Prediction) -> None:
-        nonlocal likelihood, arity, residuals
-        output, arity = prediction.output_mean, batch.arity
-        likelihood = likelihood.settled(output, batch)
-        target = likelihood.conformed(output, batch)
-        if isinstance(likelihood, Gaussian) and likelihood.noise is None:
-            residuals = residuals or Residuals(likelihood)
-            residuals.add(output, target)
+        target = likelihood.conformed(prediction.output_mean, batch)
+        if residuals:
+            residuals.add(prediction.output_mean, target)
 
-    if validation is not None:
-        belief.each_chunk(validation, Options(), visit)
-    return likelihood.with_settings(noise=residuals.noise()) if residuals else likelihood, arity
+    whole.each_chunk(validation, Options(samples=None if residuals else 1), visit)
+    found = likelihood.with_settings(noise=residuals.noise()) if residuals else likelihood
+    return found, first.arity

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sublace.errors import SublaceError
+from sublace.likelihoods import Bernoulli
 from sublace.predictive.classification import ClassPrediction
 from sublace.predictive.outputs import Outputs
 from sublace.predictive.prediction import Prediction
@@ -23,6 +24,11 @@ def mixed(members: Sequence[Prediction]) -> Prediction:
         raise SublaceError(
             f"The ensemble's members give outputs of different shapes, {sorted(shapes)}. They must "
             "all predict the same targets."
+        )
+    if len({isinstance(member._likelihood, Bernoulli) for member in members}) > 1:
+        raise SublaceError(
+            "Some of the ensemble's members predict one class, and others a label for each output. "
+            "Give all members the same kind of likelihood."
         )
     own_novelty = all(member._novelty for member in members)
     shared: dict[str, Any] = {

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sublace.curvature.fit import fit
 from sublace.curvature.record import Fit
 from sublace.curvature.seeds import Curvature
 from sublace.data.batch import Batch, cloned, leaves
+from sublace.jacobians.factored import SLAB
 from sublace.likelihoods.base import per_example
 from sublace.network import Network
 from sublace.priors import PriorMean, PriorPrecision, from_mean
@@ -23,7 +24,7 @@ from sublace.probing import same
 from sublace.problem import Problem
 from sublace.sampling.frozen import Calls, recorded, replayed
 from sublace.subsets import Subset
-from sublace.training.minibatches import Minibatches
+from sublace.training.minibatches import Minibatches, not_alone
 
 _FLOAT64_UP_TO = 2**16
 
@@ -64,6 +65,16 @@ class Target:
         self.precisions = laplace.structure.prior.diagonal(self.prior_mean)
         self.weights = {name: p.detach() for name, p in copy.parameters.items()}
         """The copy's own, to which changes are added."""
+        for name, weight in self.weights.items():  # a forward pass may have written to it
+            weight.copy_(problem.network.parameters[name])
+        for module in copy.model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False
+        self._recomputes = _recomputes(problem)
+        self._lift = None
+        # One product is several times quicker than the many small ones of an eigenbasis.
+        if self.subset.kind == "eigenbasis" and len(offset) * len(self.subset.support) <= SLAB // 4:
+            self._lift = self.subset.lift(torch.eye(len(offset)).to(self.prior_mean))
         self._places = {
             name: [
                 (copy.model.get_submodule(a.rpartition(".")[0]), a.rpartition(".")[2])
@@ -76,21 +87,21 @@ class Target:
         self._room = problem.runner.examples_that_fit(self._bytes_each, problem.budget)
         self._batches = Minibatches(problem, batch_size or self._room)
         self.examples, self._side_by_side = self._batches.examples, True
-        self.minibatch_count = len(self._batches)
-        self.held = self._hold(replay)
+        self.held = self._hold(replay and not self._recomputes)
         """All the pieces, unless they exceed the memory budget."""
+        self.minibatch_count = len(self.held or self._batches)
 
     def pieces(self) -> Iterator[Piece]:
         """All, in a random order."""
         if self.held is None:
-            return (self._piece(batch, replay=False) for batch in self._batches)
+            return (self._piece(batch, replay=False) for batch in self._batches.each_once())
         return (self.held[number] for number in torch.randperm(len(self.held)).tolist())
 
     def minibatches(self) -> Iterator[Terms]:
-        """Without end, each of which stands for all the data."""
+        """Without end. They average to all the data, also where their sizes differ."""
         while True:
             for piece in self.pieces():
-                yield [(piece, self.examples / len(piece))]
+                yield [(piece, self.minibatch_count)]
 
     def __call__(self, changes: Tensor, terms: Terms | None = None) -> tuple[Tensor, Tensor]:
         """The (point,) log density less a constant, and its gradient, by default on all data."""
@@ -133,7 +144,8 @@ class Target:
     def outputs(self, changes: Tensor, piece: Piece, others: Mapping[str, Tensor]) -> Tensor:
         """(point, example, *output)"""
         support = self.subset.support
-        steps = support.split(self.subset.lift(changes))
+        lifted = self.subset.lift(changes) if self._lift is None else changes @ self._lift
+        steps = support.split(lifted)
         weights = {}
         for part in support.parts:
             base = others.get(part.name, self.weights[part.name])
@@ -157,19 +169,21 @@ class Target:
             for module, attribute in self._places[name]:
                 module._parameters[attribute] = weight  # type: ignore[assignment]
         with replayed(piece.frozen):
-            return self._copy.as_it_is(cloned(piece.inputs)).to(self._copy.dtype)
+            return self._copy.as_it_is(cloned(piece.inputs))[: len(piece)].to(self._copy.dtype)
 
     def _all(self) -> Terms:
         return ((piece, 1.0) for piece in self.held or self.pieces())
 
     def points_at_once(self, piece: Piece) -> int:
+        if self._recomputes:
+            return 1
         return max(
             1, self._room * self._bytes_each // (len(piece) * self._bytes_each + self._copies)
         )
 
     def _hold(self, replay: bool) -> list[Piece] | None:
         held, room = [], self.problem.budget
-        for batch in self._batches:
+        for batch in self._batches.each_once():
             held.append(self._piece(batch, replay))
             kept = leaves((held[-1].inputs, tuple(output for _, output in held[-1].frozen)))
             if (room := room - sum(leaf.nbytes for leaf in kept if isinstance(leaf, Tensor))) < 0:
@@ -179,15 +193,18 @@ class Target:
     def _piece(self, batch: Batch, replay: bool) -> Piece:
         runner = self.problem.runner
         output = runner(batch).to(self._copy.dtype)
-        plain = Piece(runner.inputs(batch), self.likelihood.conformed(output, batch), [])
+        inputs = runner.inputs(not_alone(runner, batch))
+        plain = Piece(inputs, self.likelihood.conformed(output, batch), [])
         if not replay:
             return plain
-        random = {name: self.weights[name] for name in self.subset.names}
-        calls = recorded(self._copy.model, random.values(), lambda: self._run(random, plain))
-        piece = Piece(plain.inputs, plain.target, calls)
-        # A layer may have had side effects that later ones rely on, and then it must run.
+        # A layer must run after all if later ones rely on its side effects, or if it used a random
+        # weight unseen. That shows because it is recorded at other weights than it is checked at.
+        trained = {name: self.weights[name].clone() for name in self.subset.names}
+        moved = {name: weight + 1 for name, weight in trained.items()}
         with suppress(Exception):
-            if same(self._run(random, piece), output, torch.finfo(self._copy.input_dtype).eps):
+            calls = recorded(self._copy.model, moved.values(), lambda: self._run(moved, plain))
+            piece = Piece(plain.inputs, plain.target, calls)
+            if same(self._run(trained, piece), output, torch.finfo(self._copy.input_dtype).eps):
                 return piece
         return plain
 
@@ -208,6 +225,17 @@ def targeted(
     laplace = fit(problem, subset, structure, curvature, prior_precision, prior_mean)
     with copy.borrowed():
         yield Target(problem, copy, laplace, prior_mean, batch_size, replay)
+
+
+def _recomputes(problem: Problem) -> bool:
+    """Whether a backward pass runs layers again, with whichever weights they hold by then."""
+    few = problem.runner.sample(problem.data.first)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("checkpointed"):
+            problem.runner(few, problem.network.candidates)
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextmanager

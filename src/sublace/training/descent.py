@@ -10,6 +10,7 @@ from sublace.data.batch import Batch
 from sublace.errors import SublaceError
 from sublace.likelihoods.regression import Regression
 from sublace.problem import Problem
+from sublace.training.minibatches import not_alone
 
 
 class DivergedError(SublaceError):
@@ -41,6 +42,9 @@ class Descent:
     def step(self, batch: Batch, optimiser: torch.optim.Optimizer) -> None:
         optimiser.zero_grad()
         self.loss(batch).backward()
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:  # which Adam refuses
+                parameter.grad = parameter.grad.to_dense()
         optimiser.step()
 
     def held_out_loss(self, batches: Iterable[Batch]) -> float:
@@ -48,5 +52,5 @@ class Descent:
         problem, total = self._problem, 0.0
         with self.network.borrowed():
             for chunk in problem.runner.forward_chunks(batches, problem.budget):
-                total += float(self.loss(chunk)) * len(chunk)
+                total += float(self.loss(not_alone(problem.runner, chunk))) * len(chunk)
         return total

@@ -9,6 +9,7 @@ from torch import Tensor
 from sublace.data.batch import Batch, join, leaves
 from sublace.errors import positive_integer
 from sublace.problem import Problem
+from sublace.runner import Runner
 
 
 class Minibatches:
@@ -21,21 +22,24 @@ class Minibatches:
         self._problem, self._size = problem, positive_integer("batch_size", size)
         self._held = self._all_at_once()
         if self._held is None:
-            sizes = list(map(len, self))
+            sizes = list(map(len, self.each_once()))
             self.examples, self._count = sum(sizes), len(sizes)
         else:
             self.examples = len(self._held)
-            self._count = math.ceil(self.examples / self._size)
+            most = max(1, self.examples // min(2, self._size))  # that leaves none alone
+            self._count = min(math.ceil(self.examples / self._size), most)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch."""
+        """One epoch, to train on."""
+        runner = self._problem.runner
+        return (not_alone(runner, b) if self._size > 1 else b for b in self.each_once())
+
+    def each_once(self) -> Iterator[Batch]:
         if self._held is None:
-            # BatchNorm cannot train on a last batch of one.
-            chunks = self._problem.runner.chunks(self._problem.data, lambda _: self._size)
-            return (chunk[[0, 0]] if len(chunk) == 1 < self._size else chunk for chunk in chunks)
+            return self._problem.runner.chunks(self._problem.data, lambda _: self._size)
         # Of nearly equal sizes, so that no step rests on a few examples.
         return map(self._held.rows, torch.randperm(self.examples).tensor_split(self._count))
 
@@ -56,6 +60,11 @@ class Minibatches:
         again = sum(map(_total, problem.data))
         same = math.isclose(sum(map(_total, batches)), again, rel_tol=1e-11)
         return join(batches) if same else None
+
+
+def not_alone(runner: Runner, batch: Batch) -> Batch:
+    """A lone example twice: BatchNorm cannot train on one, and `squeeze()` would drop its axis."""
+    return batch[[0, 0]] if len(batch) == 1 and runner.divisible(batch) else batch
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
