@@ -16,10 +16,13 @@ from sublace.network import Forward
 from sublace.posterior import Posterior
 from sublace.priors import PriorMean, PriorPrecision
 from sublace.problem import posed
-from sublace.sampling.chains import SAMPLERS, Schedule
+from sublace.sampling.chains import Schedule, metropolis, sghmc, sgld
+from sublace.sampling.hamiltonian import hmc, nuts
 from sublace.sampling.report import believed
 from sublace.sampling.target import Target, targeted
 from sublace.sampling.whitening import Whitened
+
+SAMPLERS = {sampler.__name__: sampler for sampler in (nuts, hmc, metropolis, sgld, sghmc)}
 
 _DRAWS = 250
 _LEAST_DRAWS = 8
@@ -39,7 +42,7 @@ def mcmc(
     warmup: int = 200,
     thinning: int | None = None,
     step_size: float | None = None,
-    tree_depth: int = 8,
+    tree_depth: int = 7,
     batch_size: int = 128,
     whiten: bool = True,
     prior_precision: PriorPrecision = "auto",
@@ -56,7 +59,7 @@ def mcmc(
 
     Args:
         sampler: `"nuts"`, `"hmc"` or `"metropolis"`, or on minibatches `"sgld"` or `"sghmc"`.
-        draws: For each chain. By default 250, or as many as fit the memory budget.
+        draws: For each chain, and never fewer than 8. By default 250, or what fits the budget.
         warmup: Draws before those, which tune the step and are dropped.
         thinning: Steps for each draw. By default 1 for the first two samplers, and more for others.
         step_size: In whitened coordinates. By default it is tuned.
@@ -77,7 +80,7 @@ def mcmc(
             draws = max(_LEAST_DRAWS, min(_DRAWS, problem.budget // each))
         schedule = Schedule(
             max(_LEAST_DRAWS, positive_integer("draws", draws)),
-            warmup and positive_integer("warmup", warmup),
+            0 if warmup == 0 else positive_integer("warmup", warmup),
             None if thinning is None else positive_integer("thinning", thinning),
             None if step_size is None else positive_number("step_size", step_size),
             positive_integer("tree_depth", tree_depth),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sublace.errors import SublaceError, extra
+from sublace.errors import SublaceError
 from sublace.progress import counted
 from sublace.sampling.whitening import Whitened
 
@@ -35,59 +34,6 @@ class Schedule:
 
 Run = tuple[Tensor, dict[str, float]]
 """The draws, and what the sampler has to say of them."""
-
-
-def nuts(density: Whitened, starts: Tensor, schedule: Schedule) -> Run:
-    """The No-U-Turn sampler (Hoffman and Gelman 2014)."""
-    return _by_pyro("NUTS", density, starts, schedule, max_tree_depth=schedule.tree_depth)
-
-
-def hmc(density: Whitened, starts: Tensor, schedule: Schedule) -> Run:
-    """Hamiltonian Monte Carlo (Neal 2011). A standard normal forgets its start after pi / 2."""
-    return _by_pyro("HMC", density, starts, schedule, trajectory_length=2.0)
-
-
-def _by_pyro(name: str, density: Whitened, starts: Tensor, schedule: Schedule, **own: Any) -> Run:
-    infer = extra("pyro.infer", "mcmc")
-
-    def potential(site: dict[str, Tensor]) -> Tensor:
-        with torch.no_grad():
-            value, gradient = density(site["z"][None])
-        # The density has its gradient already, and this hands it to autograd.
-        return -value[0] - gradient[0].nan_to_num(0, 0, 0) @ (site["z"] - site["z"].detach())
-
-    if schedule.step_size is not None:
-        own |= {"step_size": schedule.step_size, "adapt_step_size": False}
-    thinning, chains, divergences = schedule.thinning or 1, [], 0
-    for start in starts:
-        kernel = getattr(infer, name)(potential_fn=potential, **own)
-        if name == "HMC":
-            _limit_steps(kernel, 2**schedule.tree_depth)
-        steps = counted((schedule.warmup + schedule.draws) * thinning, name, schedule.progress)
-        run = infer.MCMC(
-            kernel,
-            schedule.draws * thinning,
-            schedule.warmup * thinning,
-            initial_params={"z": start.clone()},
-            hook_fn=lambda *_, steps=steps: next(steps),
-            disable_progbar=True,
-        )
-        with torch.enable_grad():
-            run.run()
-        chains.append(run.get_samples()["z"].detach()[thinning - 1 :: thinning])
-        divergences += len(run._diagnostics[0]["divergences"])
-    return torch.stack(chains, dim=1), {"divergences": divergences}
-
-
-def _limit_steps(kernel: Any, most: int) -> None:
-    """Pyro's HMC takes as many steps as its trajectory needs, however short they have become."""
-    sample, length = kernel.sample, kernel.trajectory_length
-
-    def limited(params: Any) -> Any:
-        kernel.trajectory_length = min(length, most * kernel.step_size)
-        return sample(params)
-
-    kernel.sample = limited
 
 
 def metropolis(density: Whitened, starts: Tensor, schedule: Schedule) -> Run:
@@ -181,8 +127,3 @@ def _finite(value: Tensor, gradient: Tensor) -> Tensor:
     if not value.isfinite().all():
         raise SublaceError("A chain diverged. Pass a smaller step_size, or a longer warmup.")
     return gradient
-
-
-SAMPLERS: dict[str, Callable[[Whitened, Tensor, Schedule], Run]] = {
-    sampler.__name__: sampler for sampler in (nuts, hmc, metropolis, sgld, sghmc)
-}
