@@ -29,6 +29,11 @@ def widest_as_good(trials: Trials) -> tuple[Setting, str]:
 
     reason = f"tuned on {trials.examples:,} validation examples"
     widest = next(filter(admitted, settings), None)
+    if trials.scaled and not trials.classifies:
+        # A noise that is too small costs more than one too large, and these data may also have
+        # stopped the training. So it is raised by the standard error of a standard deviation.
+        chosen = widest or best
+        return Setting(chosen.factor, chosen.scale * (1 + (2 * trials.examples) ** -0.5)), reason
     if widest is None or not trials.classifies:
         return widest or best, reason
     factor = widest.factor

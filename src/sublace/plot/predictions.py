@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
@@ -38,7 +39,7 @@ def band(
     order = x.argsort()
 
     def curve(values: Tensor) -> NDArray[Any]:
-        return _column(values, count)[order]
+        return np.asarray(_column(values, count)[order])
 
     ax = given_or_new(ax)
     (line,) = ax.plot(x[order], curve(mean), label="mean")

@@ -10,7 +10,7 @@ from sublace.structures import Remainder, Structure
 
 # Coupling every coordinate may take this many multiply-adds to fit, and to predict one example.
 _FITTING_WORK = 2**38
-_PREDICTING_WORK = 2**24
+_PREDICTING_WORK = 2**23
 
 
 def with_remainder(request: Request, choice: Choice) -> tuple[Passes, Structure]:
