@@ -12,7 +12,7 @@ test: .venv/.installed-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -28,6 +28,9 @@ Each row is one process on one thread. It fits to {EXAMPLES} examples, predicts,
 logits' variance, the probabilities and the epistemic part. GB: 1e9 bytes, model included."""
 
 
+_laplace = partial(sublace.laplace, prior_precision="evidence")
+
+
 class Task(NamedTuple):
     model: nn.Module
     training: Any
@@ -39,7 +42,7 @@ class Case:
     title: str
     gigabytes: float
     build: Callable[[], Task]
-    fit: Callable[..., sublace.Posterior] = sublace.laplace
+    fit: Callable[..., sublace.Posterior] = _laplace
     predict_options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -93,17 +96,19 @@ def _unet(size: int) -> Task:
     return Task(UNet(), shapes(EXAMPLES, size), shapes(INPUTS, size)[0])
 
 
-_kfac = partial(sublace.laplace, structure="kfac")
+_kfac = partial(_laplace, structure="kfac")
 
 CASES = {
     "resnet-last-layer": Case(
         "ResNet-18, last layer",
         2,
         _resnet,
-        partial(sublace.laplace, subset="last_layer"),
+        partial(_laplace, subset="last_layer"),
         {"method": "glm"},
     ),
-    "resnet-default": Case("ResNet-18, default call", 4, _resnet, sublace.subnetwork),
+    "resnet-default": Case(
+        "ResNet-18, default call", 4, _resnet, sublace.subnetwork, {"samples": 10}
+    ),
     "resnet-kfac": Case("ResNet-18, all weights", 4, _resnet, _kfac),
     "distilbert-kfac": Case("DistilBERT, all weights", 6, _distilbert, _kfac),
     "distilbert-default": Case("DistilBERT, default call", 6, _distilbert, sublace.subnetwork),
