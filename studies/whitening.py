@@ -10,11 +10,11 @@ from studies import snelson
 from studies.results import markdown, remembered
 
 
-def measure(whiten: bool) -> dict[str, float]:
+def measure(whiten: bool, draws: int) -> dict[str, float]:
     problem = snelson.trained(0, False), snelson.points(False), "gaussian"
     subset = sublace.select(*problem, size=100)
     start = time.process_time()
-    posterior = sublace.mcmc(*problem, subset=subset, whiten=whiten)
+    posterior = sublace.mcmc(*problem, subset=subset, whiten=whiten, draws=draws)
     seconds = time.process_time() - start
     inputs = problem[1][0]
     chains = posterior.to_arviz(torch.linspace(inputs.min(), inputs.max(), 50)[:, None])
@@ -27,10 +27,11 @@ def measure(whiten: bool) -> dict[str, float]:
     }
 
 
-def row(whiten: bool) -> dict[str, object]:
-    found = remembered(f"whitening/{whiten}", measure, whiten)
+def row(whiten: bool, draws: int) -> dict[str, object]:
+    found = remembered(f"whitening/{whiten}-{draws}", measure, whiten, draws)
     return {
         "Whitened": "Yes" if whiten else "No",
+        "Draws a chain": draws,
         "CPU seconds": f"{found['seconds']:.0f}",
         "Largest R-hat": f"{found['grid_r_hat']:.3f}",
         "Least ESS": f"{found['least_ess']:.0f}",
@@ -42,4 +43,4 @@ def row(whiten: bool) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    print(markdown([row(True), row(False)]))
+    print(markdown([row(False, 250), row(True, 250), row(True, 1000)]))

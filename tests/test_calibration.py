@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pickle
 
 import oracle
 import pytest
@@ -197,3 +198,87 @@ def test_a_fault_in_the_validation_data_is_named():
         case.fit(validation=(case.inputs, case.targets + 5))
     with pytest.raises(SublaceError, match="Every label in the validation data"):
         case.fit(validation=(case.inputs, torch.full_like(case.targets, -100)))
+
+
+def test_a_finite_mask_calibrates_as_an_infinite_one():
+    def calibrated(fill):
+        def forward(model, x):
+            return model(x).masked_fill((x[:, :1] > 4) & (torch.arange(3) != 1), fill)
+
+        def labelled(x, y):
+            return x, y.where(x[:, 0] <= 4, 1)
+
+        data, validation = labelled(*blobs(100, 2.0, 0)), labelled(*blobs(100, 2.0, 1))
+        posterior = sublace.laplace(
+            classifier(2.0), data, "categorical", validation=validation, forward=forward
+        )
+        return nll(posterior, validation)
+
+    assert calibrated(-1e4) == pytest.approx(calibrated(-math.inf), rel=1e-3)
+
+
+def test_padding_changes_neither_the_calibration_nor_novelty():
+    model = nn.Sequential(nn.Embedding(12, 4), nn.Tanh(), nn.Linear(4, 2)).double()
+    ids, labels = torch.randint(1, 12, (60, 4)), torch.randint(2, (60, 4))
+
+    def found(pads):
+        def batch(rows):
+            columns = {
+                "ids": (ids, 0),
+                "attention_mask": (ids * 0 + 1, 0),
+                "labels": (labels, -100),
+            }
+            return {
+                k: nn.functional.pad(v[rows], (0, pads), value=p) for k, (v, p) in columns.items()
+            }
+
+        options = {"validation": batch(slice(30, 60)), "forward": lambda m, x: m(x["ids"])}
+        posterior = sublace.laplace(model, batch(slice(30)), "categorical", **options)
+        return posterior.prior_precision, posterior.predict(batch(slice(5))).novelty
+
+    torch.testing.assert_close(found(0), found(6))
+
+
+def test_many_columns_in_different_units_are_calibrated_alike():
+    def prior(columns):
+        torch.manual_seed(0)
+        model, x = nn.Linear(3, columns).double(), torch.randn(130, 3).double()
+        y = model(x).detach() + torch.randn(130, columns) * (1 + 99 * (torch.arange(columns) == 0))
+        posterior = sublace.laplace(
+            model, (x[:30], y[:30]), "gaussian", validation=(x[30:], y[30:])
+        )
+        return posterior.prior_precision
+
+    assert 0.05 < prior(32) / prior(33) < 20
+
+
+def test_too_many_outputs_are_sampled_from_all_of_sorted_data(monkeypatch):
+    monkeypatch.setattr("sublace.calibration.trials._MOST_OUTPUTS", 450)
+    x, y = blobs(1500, 2.0, 1)
+    wrong_last = (classifier(2.0)(x).argmax(1) != y).int().argsort(stable=True)
+    posterior = sublace.laplace(
+        classifier(2.0),
+        blobs(100, 2.0, 0),
+        "categorical",
+        validation=(x[wrong_last], y[wrong_last]),
+    )
+    assert nll(posterior, (x, y)) < 0.7 * nll(posterior, (x, y), method="map")
+
+
+def test_a_users_likelihood_keeps_its_dtype_and_few_examples_warn():
+    class Weighted(sublace.Likelihood):
+        def log_prob(self, output, target):
+            return -nn.functional.cross_entropy(output, target, torch.ones(3), reduction="none")
+
+    with pytest.warns(UserWarning, match="only 5 targets"):
+        sublace.laplace(
+            classifier(2.0), blobs(100, 2.0, 0), Weighted(), validation=blobs(5, 2.0, 1)
+        )
+
+
+def test_a_pickled_prediction_keeps_only_a_novelty_that_was_read():
+    case = zoo.build("classifier")
+    prediction = case.fit(forward=lambda model, x: model(x)).predict(case.test_inputs)
+    with pytest.raises(SublaceError, match="pickled without"):
+        _ = pickle.loads(pickle.dumps(prediction)).novelty
+    assert torch.equal(prediction.novelty, pickle.loads(pickle.dumps(prediction)).novelty)

@@ -59,6 +59,8 @@ def failure(fault, rank, group):
         case.model[0].bias.data += 1
     if rank == 1 and fault == "call":
         options["structure"] = "diag"
+    if rank == 1 and fault == "prior":
+        options["prior_precision"] = 50.0
     if rank == 0 and fault == "argument":
         options["curvature"] = "fisher"
     try:
@@ -70,6 +72,7 @@ def failure(fault, rank, group):
 FAULTS = {
     "data": "batch 1 of the data, the inputs hold NaN",
     "weights": "differ in the model's weights",
+    "prior": "differ in prior_precision",
     "call": "out of step",
     "argument": "curvature='fisher'",
     "no data": "are empty",

@@ -141,7 +141,7 @@ def posed(
                 raise SublaceError("The data are None. Pass (inputs, targets), or a loader.")
             arity = reader.first.arity
             _check_reference(reference, arity)
-            yield Problem(
+            problem = Problem(
                 runner,
                 reader,
                 _settled(likelihood, runner, reader.first),
@@ -153,6 +153,10 @@ def posed(
                 _reader(reference, runner, ranks, arity, "the reference inputs"),
                 sampling,
             )
+            if problem.validation is not None:
+                few = runner.sample(problem.validation.first)
+                problem.likelihood.conformed(runner(few).to(runner.network.dtype), few)
+            yield problem
 
 
 def _reader(data: Any, runner: Runner, ranks: Ranks, arity: int | None, name: str) -> Reader | None:

@@ -13,6 +13,7 @@ from sublace.structures import Implicit
 
 def calibrated(fit: Fit, problem: Problem, prior_precision: PriorPrecision) -> Fit:
     """It takes one pass over the validation data, or over a sample of the training data."""
+    problem.ranks.agree(repr(prior_precision), "prior_precision", "Pass the same on each.")
     automatic = isinstance(prior_precision, str) and prior_precision == "auto"
     free_prior = automatic and not isinstance(fit.structure, Implicit)
     if problem.validation is not None:

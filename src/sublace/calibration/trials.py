@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -13,7 +14,8 @@ from torch import Tensor
 from sublace.curvature.passes import check_finite, check_observed
 from sublace.curvature.record import Calibration, Fit
 from sublace.data.batch import Batch
-from sublace.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from sublace.data.reservoir import thinned
+from sublace.likelihoods import BY_NAME, Categorical, Gaussian, Heteroscedastic, Likelihood
 from sublace.likelihoods.base import COUPLED_OUTPUTS, per_example
 from sublace.likelihoods.classification import Classification
 from sublace.predictive.classification import ClassPrediction
@@ -29,8 +31,10 @@ _ABOVE = (0.0, 1.5, 3.0, 4.5, 6.0)
 _MOST_OUTPUTS = 2**22
 _MOST_TRAINING_EXAMPLES = 1000
 _USUAL = 0.99
-# A log-probability below this is that of a class which the model has masked out.
-_MASKED = -5e3
+_FEWEST_OBSERVATIONS = 10
+# A class below this log-probability is one that the model has masked out.
+_MASKED = -90
+_WORST_LOSS = 1e30
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,17 @@ class Setting:
 class _Piece:
     """Examples whose outputs have one shape."""
 
-    def __init__(self, chunks: Iterable[Sequence[Tensor]], exponents: Sequence[float]) -> None:
+    def __init__(
+        self, chunks: Iterable[Sequence[Tensor]], exponents: Sequence[float], fit: Fit
+    ) -> None:
         from scipy.interpolate import PchipInterpolator  # slow to import
 
-        output, self.target, variances = map(torch.cat, zip(*chunks, strict=True))
-        self.output = output.double()
+        output, target, variances, self.for_novelty = map(torch.cat, zip(*chunks, strict=True))
+        self.output, self.target = output.double(), target
+        if type(fit.likelihood) not in BY_NAME.values():  # a user's may hold tensors of its own
+            device = fit.linearisation.runner.network.device
+            self.output, self.target = output.to(device), target.to(device)
         check_finite(variances)
-        self.for_novelty = variances[:, -1].mean(1)
         # (example, prior, output)
         logs = variances[:, : len(exponents)].double().clamp(min=1e-300).log().numpy()
         self._range = exponents[0], exponents[-1]
@@ -63,7 +71,7 @@ class _Piece:
 
 
 class Trials:
-    """Where the outputs are many, only so many examples count as hold 4 million of them."""
+    """Where the outputs are many, a sample of examples with about 4 million of them counts."""
 
     def __init__(
         self,
@@ -86,18 +94,23 @@ class Trials:
         family = [fit.structure.with_prior_times(10**each) for each in exponents]
         if self.classifies:  # for novelty
             family.append(fit.structure.without_core())
-        chunks, room = [], _MOST_OUTPUTS // problem.ranks.size
+        chunks, room = [], 4 * _MOST_OUTPUTS  # in case later outputs are longer
+        # Only a softmax's link makes do with the mean variance, so others get each where they can.
+        few = problem.sample_output.numel() <= COUPLED_OUTPUTS
+        if few and not isinstance(fit.likelihood, Categorical):
+            probes = COUPLED_OUTPUTS
         probes = min(max(probes, 2), COUPLED_OUTPUTS)
         for spread in spreads(fit, batches, family, probes, problem.budget):
             output, target = spread.output, fit.likelihood.conformed(spread.output, spread.batch)
-            fitting = slice(max(1, room // output[0].numel()))
-            variances = spread.variances.transpose(0, 1)
-            chunks.append([t[fitting].to("cpu", copy=True) for t in (output, target, variances)])
+            finite = fit.likelihood.log_prob(output, target).isfinite()
+            spread.batch.refuse(~finite, "a target has no finite log-likelihood. Check it.")
+            kept = output, target, spread.variances.transpose(0, 1), spread.means[-1]
+            chunks.append([tensor.to("cpu", copy=True) for tensor in kept])
             if (room := room - output.numel()) <= 0:
                 break
         shards = problem.ranks.gather(chunks, "calibrating")
         alike = groupby(chain(*shards), lambda chunk: (chunk[0].shape[1:], chunk[1].shape[1:]))
-        self._pieces = [_Piece(group, exponents) for _, group in alike]
+        self._pieces = [_Piece(group, exponents, fit) for _, group in alike]
         self.examples = sum(len(piece.output) for piece in self._pieces)
         self.observations = sum(fit.likelihood.observations(p.target) for p in self._pieces)
 
@@ -107,14 +120,25 @@ class Trials:
         assert data is not None
         examples = problem.count(data)
         batches = tracked(data, "Calibrating", examples, problem.progress)
+        if (most := _most_examples(problem)) < examples:
+            batches, examples = (
+                thinned(batches, most / examples, problem.runner.divisible(data.first)),
+                most,
+            )
         probes = 8 * problem.affordable_rows // examples
         trials = cls(fit, problem, batches, probes, _AROUND, free_prior)
         check_observed(trials.observations, "the validation data")
+        if trials.observations < _FEWEST_OBSERVATIONS:
+            warnings.warn(
+                f"The validation data have only {trials.observations} targets, so the calibration "
+                "is largely chance. Pass a hundred or more, or leave them out.",
+                stacklevel=1,
+            )
         return trials
 
     @classmethod
     def on_training_sample(cls, fit: Fit, problem: Problem, free_prior: bool) -> Trials:
-        batches = problem.sample(_MOST_TRAINING_EXAMPLES)
+        batches = problem.sample(min(_MOST_TRAINING_EXAMPLES, _most_examples(problem)))
         probes = problem.affordable_rows // max(1, sum(map(len, batches)))
         return cls(fit, problem, batches, probes, _ABOVE, free_prior)
 
@@ -136,11 +160,12 @@ class Trials:
             loss = -prediction._log_prob(piece.target)
             if smoothed and isinstance(prediction, ClassPrediction):
                 observed = prediction._likelihood.target_probs(piece.output, piece.target).sum(-1)
-                second = prediction._log_probs.topk(2).values[..., 1].clamp(min=_MASKED)
+                alone = prediction._likelihood.log_probs(piece.output).topk(2).values[..., 1]
+                second = prediction._log_probs.topk(2).values[..., 1].where(alone > _MASKED, 0)
                 doubt = -per_example(observed * second)
                 loss = loss.lerp(doubt, 1 / (self.observations + 2))
             losses.append(loss)
-        return torch.cat(losses)
+        return torch.cat(losses).double().nan_to_num(_WORST_LOSS, _WORST_LOSS)
 
     def applied(self, setting: Setting) -> Fit:
         fit, structure = self._fit, self._fit.structure
@@ -169,6 +194,10 @@ class Trials:
         if isinstance(likelihood, Gaussian) and likelihood.noise is not None:
             return likelihood.with_settings(noise=likelihood.noise * setting.scale), 1.0
         return likelihood, setting.scale
+
+
+def _most_examples(problem: Problem) -> int:
+    return max(4, _MOST_OUTPUTS // problem.sample_output.numel())
 
 
 def _what_scales(given: Likelihood) -> str | None:

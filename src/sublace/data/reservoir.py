@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from sublace.data.batch import Batch
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 class Reservoir:
     """Each example draws a key, and those of the smallest keys stay, whatever the batch size."""
@@ -61,3 +63,13 @@ class Reservoir:
             for batch, keys, rows in found
             if len(rows)
         ]
+
+
+def thinned(batches: Iterable[Batch], share: float, divisible: bool) -> Iterator[Batch]:
+    """That share of the examples, evenly spread and in step with no period of the data."""
+    seen = 0
+    for batch in batches:
+        places = seen + np.arange(len(batch) if divisible else 1)
+        seen += len(places)
+        if len(rows := np.flatnonzero(places * _GOLDEN_RATIO % 1 < share)):
+            yield batch[rows.tolist()] if divisible else batch

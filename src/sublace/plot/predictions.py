@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sublace.data.batch import as_tensor
 from sublace.errors import SublaceError, one_of
 from sublace.metrics import LEVELS, confidence_bins, evaluate
 from sublace.plot.axes import given_or_new
@@ -117,9 +118,9 @@ def uncertainty_map(
     Points of two features are drawn on a map that reaches past them by `margin` times their range.
     For one image, in a batch of one, the map is of the output's pixels.
     """
-    inputs, field = torch.as_tensor(inputs), one_of("field", field, _FIELDS)
+    inputs, field = torch.as_tensor(as_tensor(inputs)), one_of("field", field, _FIELDS)
     if inputs.dim() == 2 and inputs.shape[1] == 2:
-        points = inputs.detach().cpu()
+        points = inputs.detach().cpu().float()
         low, high = points.amin(0), points.amax(0)
         reach = margin * torch.where(high > low, high - low, 1)
         xs, ys = map(torch.linspace, low - reach, high + reach, [resolution] * 2)
@@ -143,7 +144,7 @@ def uncertainty_map(
 
 
 def _column(values: Any, count: int) -> NDArray[Any]:
-    column = torch.as_tensor(values).detach().cpu()
+    column = torch.as_tensor(as_tensor(values)).detach().cpu().double()
     if column.numel() != count:
         raise SublaceError(
             f"A band needs one number for each of the {count} examples, not the shape "

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ def mixed(members: Sequence[Prediction]) -> Prediction:
         "_likelihood": first._likelihood,
         "_samples": first._samples,
         "_seed": first._seed,
-        "_novelty": (lambda: _mean(member.novelty for member in members)) if own_novelty else None,
+        "_novelty": partial(_mean_novelty, members) if own_novelty else None,
         "_members": members,
     }
     if isinstance(first, ClassPrediction):
@@ -99,6 +99,10 @@ def _pooled(members: Sequence[Prediction]) -> Outputs:
     between = torch.einsum("m...i,m...j->...ij", rows, rows) / len(rows)
     within = _mean(member.output_cov for member in members if member.output_cov is not None)
     return Outputs(means.mean(0), var, first.groups, cov=within + between)
+
+
+def _mean_novelty(members: Sequence[Prediction]) -> Tensor:
+    return _mean(member.novelty for member in members)
 
 
 def _mean(values: Iterable[Tensor]) -> Tensor:

@@ -16,6 +16,8 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -50,6 +52,13 @@ class LaterNovelty:
     inputs: Reader
     options: Options
 
+    def __deepcopy__(self, memo: object) -> "LaterNovelty":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled prediction takes neither the model nor the inputs along."""
+        return partial, (_left_behind,)
+
     def __call__(self) -> Tensor:
         inputs, before = self.inputs, self.inputs.digest
         with self.in_use(self.options.seed) as fit:
@@ -71,8 +80,12 @@ class LaterNovelty:
         return torch.cat(scores)
 
 
+def _left_behind() -> NoReturn:
+    raise SublaceError("This prediction was pickled without its novelty. Read that first.")
+
+
 def _score(fit: Fit, spread: Spread) -> Tensor:
-    logs = spread.variances.double().mean(2).clamp(min=_TINY).log()  # (prior, example)
+    logs = spread.means.double().clamp(min=_TINY).log()  # (prior, example)
     own, weaker = logs[0], logs[-1]
     structure, usual = fit.structure, fit.calibration.usual_variance
     in_eigenbasis = isinstance(structure, Kfac) or (
@@ -83,7 +96,9 @@ def _score(fit: Fit, spread: Spread) -> Tensor:
     logits = fit.likelihood.log_probs(spread.output)  # (example, *position, class)
     weights = centring_weights(logits)
     largest = logits.amax(-1) - (weights * logits.masked_fill(weights == 0, 0)).sum(-1)
-    confidence = largest.log1p().reshape(len(logits), -1).mean(1)
+    confidence, real = largest.log1p().reshape(len(logits), -1), spread.real
+    real = real if real.shape == confidence.shape else torch.ones_like(confidence)
+    confidence = (confidence * real).sum(1) / real.sum(1).clamp(min=1)
     score = weaker - 2 * confidence
     if usual is not None:
         score = weaker - own - confidence / 2 if in_eigenbasis else score
