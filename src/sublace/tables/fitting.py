@@ -80,5 +80,6 @@ def _description(plan: Plan, features: list[Feature], columns: list[Column]) -> 
             kind += f", pooled past the commonest {MAX_CATEGORIES}" if feature.rare else ""
         lines.append(f"  {column.name}: {kind}" + (f", {missing:,} missing" if missing else ""))
     if plan.dropped:
-        lines.append(f"Dropped {counted(len(plan.dropped), 'column')} (--numeric or --categorical keeps one):")
+        count = counted(len(plan.dropped), "column")
+        lines.append(f"Dropped {count} (--numeric or --categorical keeps one):")
     return lines + [f"  {name}: {reason}" for name, reason in plan.dropped]
