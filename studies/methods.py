@@ -53,7 +53,7 @@ METHODS = {
     "variational, mean field": (single, on_the_data(sublace.variational)),
     "variational, SGD's subspace": (single, in_the_trajectory),
     "NUTS, last layer": (single, on_the_data(sublace.mcmc, subset="last_layer")),
-    "SGHMC, all weights": (single, on_the_data(sublace.mcmc, sampler="sghmc")),
+    "SGHMC, last layer": (single, on_the_data(sublace.mcmc, subset="last_layer", sampler="sghmc")),
     "SMC, last layer": (single, on_the_data(sublace.smc)),
     "Gaussian process, arcsine": (
         lambda: None,

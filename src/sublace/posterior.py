@@ -43,7 +43,9 @@ class Posterior:
         return cls(LaplaceBelief.around(fit))
 
     def __repr__(self) -> str:
-        return f"Posterior({self._belief.title}, {self.likelihood!r})"
+        if isinstance(belief := self._belief, LaplaceBelief):
+            return f"Posterior({belief.fit.structure.name}, {self.subset!r}, {self.likelihood!r})"
+        return f"Posterior({belief.title}, {self.likelihood!r})"
 
     @property
     def subset(self) -> Subset:
