@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sublace.curvature.passes import check_finite, check_observed
+from sublace.curvature.passes import check_finite, check_observed, checked_targets
 from sublace.curvature.record import Calibration, Fit
 from sublace.data.batch import Batch
 from sublace.data.reservoir import thinned
@@ -101,9 +101,8 @@ class Trials:
             probes = COUPLED_OUTPUTS
         probes = min(max(probes, 2), COUPLED_OUTPUTS)
         for spread in spreads(fit, batches, family, probes, problem.budget):
-            output, target = spread.output, fit.likelihood.conformed(spread.output, spread.batch)
-            finite = fit.likelihood.log_prob(output, target).isfinite()
-            spread.batch.refuse(~finite, "a target has no finite log-likelihood. Check it.")
+            output = spread.output
+            target = checked_targets(fit.likelihood, output, spread.batch)[0]
             kept = output, target, spread.variances.transpose(0, 1), spread.means[-1]
             chunks.append([tensor.to("cpu", copy=True) for tensor in kept])
             if (room := room - output.numel()) <= 0:

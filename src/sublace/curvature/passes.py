@@ -63,9 +63,7 @@ class Tally:
 
     def observe(self, likelihood: Likelihood, output: Tensor, batch: Batch) -> Tensor:
         """Count a chunk in, and return its checked targets."""
-        target = likelihood.conformed(output, batch)
-        log_probs = likelihood.log_prob(output, target)
-        batch.refuse(~log_probs.isfinite(), "a target has no finite log-likelihood. Check it.")
+        target, log_probs = checked_targets(likelihood, output, batch)
         places = torch.arange(len(output), device=output.device).add_(self.examples) % 7
         self.by_position += float(log_probs.double() @ places.double())
         self.examples += len(output)
@@ -174,6 +172,14 @@ def with_noise(problem: Problem, batches: Iterable[Batch]) -> Likelihood:
     tally.add_up(problem.ranks, likelihood)
     assert tally.residuals is not None
     return likelihood.with_settings(noise=tally.residuals.noise())
+
+
+def checked_targets(likelihood: Likelihood, output: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The batch's targets as the likelihood takes them, and their (example,) log-likelihood."""
+    target = likelihood.conformed(output, batch)
+    log_probs = likelihood.log_prob(output, target)
+    batch.refuse(~log_probs.isfinite(), "a target has no finite log-likelihood. Check it.")
+    return target, log_probs
 
 
 def check_observed(observations: float, data: str = "the data") -> None:

@@ -69,7 +69,7 @@ def laplace(
         seed: Seeds all that is random. The global random state is left alone.
         progress: Whether to show a progress bar. By default, in a terminal or notebook.
     """
-    sampling = isinstance(prior_precision, str)
+    sampling = validation is None and isinstance(prior_precision, str) and prior_precision == "auto"
     with posed(
         model,
         data,
