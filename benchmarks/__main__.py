@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import machine, measurement, rows
+from benchmarks import machine, measurement, page, rows
 from benchmarks.jobs import DEFAULT_JOBS, JOBS
 from benchmarks.settings import PLANS
 from benchmarks.workloads import WORKLOADS
@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--device", choices=PLANS, default="cpu")
     parser.add_argument("--resume", action="store_true", help="reuse the measurements on disk")
+    parser.add_argument("--write", action="store_true", help="put the rows in docs/benchmarks.md")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--ours-only", action="store_true", help="leave out laplace-torch")
     mode("--scaling", action="store_true", help="sublace at one and ten times the examples")
@@ -34,6 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
+    scaling_on_gpu = arguments.scaling and arguments.device != "cpu"
+    if arguments.write and (arguments.ours_only or arguments.profile or scaling_on_gpu):
+        parser.error("the manual has no table for --ours-only, --profile, or --scaling on a GPU")
     return arguments
 
 
@@ -42,7 +46,7 @@ def chosen_rows(jobs: list[str], workloads: list[str] | None) -> list[tuple[str,
         (job, workload)
         for job in jobs
         for workload in workloads or WORKLOADS
-        if workload in JOBS[job].targets and (workloads or workload not in JOBS[job].on_request)
+        if workload in JOBS[job].workloads and (workloads or workload not in JOBS[job].on_request)
     ]
     return chosen or sys.exit("None of these jobs has a row for any of these workloads.")
 
@@ -74,6 +78,8 @@ def print_table(
     print(f"\n{markdown(table)}\n")
     if not arguments.scaling:
         print(LEGEND)
+    if arguments.write:
+        page.write("scaling" if arguments.scaling else arguments.device, table)
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from benchmarks.workloads import WORKLOADS
 class Job:
     function: str
     """Its name in each of `ours`, `peer` and `floor`, of which a process imports only one."""
-    targets: dict[str, float | None]
-    """For each workload, how many times faster than laplace-torch sublace should be, if set."""
+    workloads: tuple[str, ...]
+    """Those for which it has a row."""
     compare: Callable[[Tensor, Tensor], Agreement] | None
     """None where the two libraries compute different things."""
     kronecker: bool = False
@@ -27,31 +27,28 @@ class Job:
     """The workloads that take minutes, and run only when they are named."""
 
 
+_ALL = tuple(WORKLOADS)
 _TEXT = "text", "text-lora"
 
 JOBS = {
-    "subnetwork-fit": Job(
-        "subnetwork_fit",
-        {"tabular": 1.5, "mlp": 25, "lenet": 4, "resnet": 40, "text": 10, "text-lora": 10},
-        agreement.of_curvatures,
-    ),
+    "subnetwork-fit": Job("subnetwork_fit", _ALL, agreement.of_curvatures),
     "kfac-fit": Job(
         "kfac_fit",
-        dict.fromkeys(WORKLOADS, 2),
+        _ALL,
         agreement.of_variances,
         kronecker=True,
         smallest_batch=16,
     ),
     "kfac-predict": Job(
         "kfac_predict",
-        {"tabular": 20, "mlp": 800, "lenet": 20, "resnet": 300},
+        ("tabular", "mlp", "lenet", "resnet"),
         agreement.of_variances,
         kronecker=True,
         one_off_costs=False,
     ),
-    "default": Job("default", dict.fromkeys(WORKLOADS), None, on_request=_TEXT),
+    "default": Job("default", _ALL, None, on_request=_TEXT),
     # To set the default call against. It has no counterpart.
-    "ekfac": Job("ekfac", dict.fromkeys(WORKLOADS), None, on_request=_TEXT),
+    "ekfac": Job("ekfac", _ALL, None, on_request=_TEXT),
 }
 
 DEFAULT_JOBS = [name for name in JOBS if name != "ekfac"]

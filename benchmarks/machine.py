@@ -32,7 +32,7 @@ def peak_megabytes(device: str = "cpu") -> float:
 def prime_allocator() -> None:
     """Free one large block, after which glibc reuses memory instead of faulting it in again.
 
-    sublace does this for itself, so laplace-torch and the floor must have it too.
+    sublace, laplace-torch and the floor are all timed after it.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8)
 

@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("stage", nargs="?", choices=STAGES, help="run this stage alone")
     stage = parser.parse_args().stage
     if stage:
+        machine.prime_allocator()
         torch.manual_seed(0)
         STAGES[stage]()
         return

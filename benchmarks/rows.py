@@ -55,13 +55,12 @@ def beside_peer(job: str, workload: str, measure: Measure, device: str, search: 
 
     best = min(rivals, key=lambda rival: (not agreement(rival)[0], rival.seconds))
     agrees, how_closely = agreement(best)
-    ratio, target = best.seconds * total / ours.seconds[total], JOBS[job].targets[workload]
+    ratio = best.seconds * total / ours.seconds[total]
     return row | {
-        "laplace-torch ms": _figure(1000 * best.seconds),
-        "laplace-torch MB": _figure(best.result.peak_megabytes),
+        "laplace-torch ms": figure(1000 * best.seconds),
+        "laplace-torch MB": figure(best.result.peak_megabytes),
         "Its setting": f"{best.setting}, {_describe(best.result.seconds, total)}",
-        "Ratio": _figure(ratio) if agrees else "results differ",
-        "Target": f"{target:g}" + " (missed)" * (agrees and ratio < target) if target else "",
+        "Ratio": figure(ratio) if agrees else "results differ",
         "Agreement": how_closely,
         "Note": _join(row["Note"], *failures),
     }
@@ -86,12 +85,12 @@ def scaling(job: str, workload: str, measure: Measure) -> Row:
     if error := few.error or many.error:
         return row | {"Note": f"sublace failed: {error}"}
     return row | {
-        "s at 1x": _figure(few.seconds[count]),
-        "s at 10x": _figure(many.seconds[10 * count]),
-        "Time growth": _figure(many.seconds[10 * count] / few.seconds[count]),
-        "MB at 1x": _figure(few.peak_megabytes),
-        "MB at 10x": _figure(many.peak_megabytes),
-        "Memory growth": _figure(many.peak_megabytes / few.peak_megabytes),
+        "s at 1x": figure(few.seconds[count]),
+        "s at 10x": figure(many.seconds[10 * count]),
+        "Time growth": figure(many.seconds[10 * count] / few.seconds[count]),
+        "MB at 1x": figure(few.peak_megabytes),
+        "MB at 10x": figure(many.peak_megabytes),
+        "Memory growth": figure(many.peak_megabytes / few.peak_megabytes),
     }
 
 
@@ -111,12 +110,12 @@ def _ours(job: str, workload: str, measure: Measure, checked: int | None) -> tup
     if result.error:
         return row | {"Note": f"sublace failed: {result.error}"}, result
     seconds = result.seconds[count] / count
-    row |= {"sublace ms": _figure(1000 * seconds), "sublace MB": _figure(result.peak_megabytes)}
+    row |= {"sublace ms": figure(1000 * seconds), "sublace MB": figure(result.peak_megabytes)}
     floor = measure(Request(job, workload, "floor"))
     if floor.error:
         return row | {"Note": _join(row["Note"], f"no floor: {floor.error}")}, result
     least = floor.seconds[1]
-    return row | {"Floor ms": _figure(1000 * least), "Over floor": _figure(seconds / least)}, result
+    return row | {"Floor ms": figure(1000 * least), "Over floor": figure(seconds / least)}, result
 
 
 def _search(
@@ -132,7 +131,7 @@ def _search(
             found[Setting(backend, batch_size)] = result.seconds[batch_size]
         else:
             failures.append(f"{backend}: {result.error}")
-        times = [f"{size}: {_figure(1000 * seconds)}" for size, seconds in result.seconds.items()]
+        times = [f"{size}: {figure(1000 * seconds)}" for size, seconds in result.seconds.items()]
         print(f"    ms by batch size: {_join(*times, result.error or '')}", file=sys.stderr)
     return sorted(found, key=found.__getitem__), failures
 
@@ -160,7 +159,8 @@ def _describe(counts: Collection[int], total: int) -> str:
     return f"extrapolated from {' and '.join(map(str, counts))}"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
+    """Write a measurement with three digits, or as a whole number if it has more."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 

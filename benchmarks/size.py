@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import sublace
-from benchmarks import data, machine
+from benchmarks import data, machine, page
 from benchmarks.__main__ import markdown
 from benchmarks.measurement import ONE_THREAD
 from benchmarks.workloads import WORKLOADS
@@ -49,7 +49,7 @@ class Case:
 # The large packages are imported where they are used, to keep them out of the other rows' memory.
 
 
-def _resnet() -> Task:
+def imagenet_resnet() -> Task:
     import timm
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
@@ -67,7 +67,7 @@ def _distilbert() -> Task:
     return Task(workload.make_model(), sentences.loader(EXAMPLES, 16), inputs)
 
 
-def _distilgpt2() -> Task:
+def lora_distilgpt2() -> Task:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -102,17 +102,17 @@ CASES = {
     "resnet-last-layer": Case(
         "ResNet-18, last layer",
         2,
-        _resnet,
+        imagenet_resnet,
         partial(_laplace, subset="last_layer"),
         {"method": "glm"},
     ),
     "resnet-default": Case(
-        "ResNet-18, default call", 4, _resnet, sublace.subnetwork, {"samples": 10}
+        "ResNet-18, default call", 4, imagenet_resnet, sublace.subnetwork, {"samples": 10}
     ),
-    "resnet-kfac": Case("ResNet-18, all weights", 4, _resnet, _kfac),
+    "resnet-kfac": Case("ResNet-18, all weights", 4, imagenet_resnet, _kfac),
     "distilbert-kfac": Case("DistilBERT, all weights", 6, _distilbert, _kfac),
     "distilbert-default": Case("DistilBERT, default call", 6, _distilbert, sublace.subnetwork),
-    "distilgpt2-lora": Case("distilgpt2 with LoRA, next token", 4, _distilgpt2),
+    "distilgpt2-lora": Case("distilgpt2 with LoRA, next token", 4, lora_distilgpt2),
     "unet-64": Case("U-Net, 64 x 64", 2, partial(_unet, 64)),
     "unet-256": Case("U-Net, 256 x 256", 2, partial(_unet, 256)),
 }
@@ -121,11 +121,12 @@ CASES = {
 def run(case: Case) -> dict[str, Any]:
     """Measure a case in this process."""
     machine.limit_memory(3 * case.gigabytes)
+    machine.prime_allocator()
     torch.manual_seed(0)
     task = case.build()
-    start = time.perf_counter()
+    start = time.process_time()
     posterior = case.fit(task.model, task.training, "categorical")
-    fitted, peak_of_fit = time.perf_counter(), machine.peak_megabytes()
+    fitted, peak_of_fit = time.process_time(), machine.peak_megabytes()
     prediction = posterior.predict(task.inputs, **case.predict_options)
     fields: list[Tensor] = [prediction.output_var, prediction.probs, prediction.epistemic]
     if not all(values.isfinite().all() and values.max() > 0 for values in fields):
@@ -134,10 +135,10 @@ def run(case: Case) -> dict[str, Any]:
         "weights": len(posterior.subset),
         "inputs": len(prediction.output_var),
         "outputs": prediction.output_var[0].numel(),
-        "structure": posterior._belief.fit.structure.name,
+        "structure": posterior._backend.fit.structure.name,
         "predictive": prediction.method,
         "fit": fitted - start,
-        "predict": time.perf_counter() - fitted,
+        "predict": time.process_time() - fitted,
         "peak_of_fit": peak_of_fit / 1000,
         "peak": machine.peak_megabytes() / 1000,
     }
@@ -176,6 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.size", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--here", choices=CASES, metavar="NAME", help="one case, in this process")
+    parser.add_argument("--write", action="store_true", help="put the rows in docs/benchmarks.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in CASES]:
         parser.error(f"no case is named {unknown[0]}; choose from {', '.join(CASES)}")
@@ -190,6 +192,8 @@ def main() -> None:
         print(" | ".join(cells), file=sys.stderr, flush=True)
     print(f"\n{markdown(table)}\n\n{LEGEND}")
     print(machine.describe("torch", "sublace"))
+    if arguments.write:
+        page.write("size", table)
     sys.exit(any(cells["Note"] for cells in table))
 
 

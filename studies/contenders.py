@@ -24,7 +24,9 @@ MEMBERS = 5
 
 NETWORK = "network alone"
 SCALED = "scale alone"
-DEFAULT = "default call"
+SUBNETWORK = partial(sublace.subnetwork, size=1000, rule="predictive")
+"""The call that is compared: a core of one size, so that every data set gets the same."""
+DEFAULT = "`subnetwork`"
 WITH_REMAINDER = "`predictive` and remainder"
 
 
@@ -61,6 +63,8 @@ class Case:
 
     def fit(self, method: Callable[..., Any], **options: Any) -> Any:
         options = {"validation": self.validation} | self.options | options
+        if method is not sublace.select:  # these studies compare posteriors, and not corrections
+            options["calibration"] = "scale"
         return method(self.model, self.train, self.likelihood, **options)
 
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -89,7 +93,9 @@ def subnetworks(sizes: Iterable[int]) -> dict[str, Contender]:
 
     found = {}
     for size in sizes:
-        found[sized(WITH_REMAINDER, size)] = partial(Case.fit, method=sublace.subnetwork, size=size)
+        found[sized(WITH_REMAINDER, size)] = partial(
+            Case.fit, method=sublace.subnetwork, size=size, rule="predictive"
+        )
         found |= {sized(f"`{rule}`", size): partial(core, rule, size) for rule in RULES}
     return found
 
@@ -99,9 +105,8 @@ def pruned(sizes: Iterable[int]) -> dict[str, Contender]:
         data, options = (case.train, case.likelihood), case.options
         prune = partial(sublace.prune, case.model, *data, size=size, rule=rule, **options)
         model, subset = case.kept(f"pruned-{rule}-{size}", prune)
-        return sublace.laplace(
-            model, *data, subset=subset, structure="full", validation=case.validation, **options
-        )
+        tuning = {"validation": case.validation, "calibration": "scale"}
+        return sublace.laplace(model, *data, subset=subset, structure="full", **tuning, **options)
 
     return {
         sized(f"pruned by `{rule}`", size): partial(survivors, rule, size)
@@ -118,7 +123,7 @@ LAPLACE: dict[str, Contender] = {
     NETWORK: lambda case: case.alone,
     # A prior that leaves no variance, so that validation tunes only the noise or the logits.
     SCALED: laplace(subset="last_layer", structure="diag", prior_precision=1e10),
-    DEFAULT: partial(Case.fit, method=sublace.subnetwork),
+    DEFAULT: partial(Case.fit, method=SUBNETWORK),
     "diagonal Laplace": laplace(structure="diag"),
     "last-layer Laplace": laplace(subset="last_layer"),
     "EKFAC Laplace": laplace(structure="ekfac"),

@@ -89,3 +89,9 @@ def rotated(batch: Tensor, degrees: float) -> Tensor:
 def _idx(name: str, header: int) -> Tensor:
     content = gzip.decompress(find(name).read_bytes())
     return torch.frombuffer(bytearray(content[header:]), dtype=torch.uint8)
+
+
+def lack_copies(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Mark the rows that are equal to none of the `others`."""
+    known = set(map(tuple, others))
+    return np.array([tuple(row) not in known for row in rows])

@@ -38,7 +38,9 @@ def measure(name: str, column: int, width: int, decay: float) -> dict[str, float
 
     result = {
         "ekfac": error(sublace.laplace(*shared, structure="ekfac", prior_precision=prior)),
-        "remainder": error(sublace.subnetwork(*shared, size=SIZE, prior_precision=prior)),
+        "remainder": error(
+            sublace.subnetwork(*shared, size=SIZE, rule="predictive", prior_precision=prior)
+        ),
     }
     for rule in RULES:
         core = sublace.subnetwork(

@@ -82,10 +82,10 @@ Predictor = Callable[[Tensor], Tensor]
 """From images to their probabilities."""
 
 
-def peer(case: Case) -> Predictor:
+def peer(model: nn.Module, train: data.Labelled) -> Predictor:
     """The last layer, Kronecker factors, the evidence's prior and the probit link."""
-    posterior = laplace.Laplace(deepcopy(case.model), "classification")  # which it may change
-    posterior.fit(DataLoader(TensorDataset(*case.train), batch_size=256))
+    posterior = laplace.Laplace(deepcopy(model), "classification")  # which it may change
+    posterior.fit(DataLoader(TensorDataset(*train), batch_size=256))
     posterior.optimize_prior_precision(pred_type="glm")
     return lambda images: torch.cat([posterior(batch) for batch in images.split(250)])
 
@@ -97,7 +97,7 @@ CONTENDERS: dict[str, Contender] = (
             structure="ekfac", prior_precision="evidence", validation=None
         ),
         f"{contenders.DEFAULT}, no validation": lambda case: case.fit(
-            sublace.subnetwork, validation=None
+            contenders.SUBNETWORK, validation=None
         ),
     }
     | contenders.others(swag_epochs=10, variational_steps=200)
@@ -143,7 +143,7 @@ def auroc(familiar: Tensor, foreign: Tensor) -> float:
 def assess(title: str, case: Case, shifted: list[Tensor], labels: Tensor, foreign: Tensor) -> Any:
     _ = case.model  # whose training is no part of any method's cost
     case.seconds_saved, start = 0.0, time.process_time()
-    posterior = peer(case) if title == PEER else CONTENDERS[title](case)
+    posterior = peer(case.model, case.train) if title == PEER else CONTENDERS[title](case)
     found = {"fit_seconds": time.process_time() - start + case.seconds_saved}
 
     def probs(images: Tensor) -> Tensor:

@@ -93,4 +93,4 @@ def report() -> None:
         )
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     pages.figure("inference", figure)
-    pages.table("methods", rows, "comparing.md")
+    pages.table("methods", rows)

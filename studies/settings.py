@@ -5,6 +5,10 @@ from pathlib import Path
 
 QUICK = os.environ.get("QUICK", "0") not in ("", "0")
 JOBS = int(os.environ.get("JOBS") or 2)
+SIDE = os.environ.get("SIDE", "")
+"""With "ours" or "rivals", the study of tables measures only that side, and writes no table."""
+if SIDE not in ("", "ours", "rivals"):
+    raise SystemExit(f"SIDE is {SIDE!r}. Set it to ours or rivals, or leave it out for both.")
 
 _HERE = Path(__file__).parent
 RESULTS = _HERE / "results" / "quick" if QUICK else _HERE / "results"

@@ -43,4 +43,4 @@ def row(whiten: bool, draws: int) -> dict[str, object]:
 
 
 def report() -> None:
-    pages.table("whitening", [row(False, 250), row(True, 250), row(True, 1000)], "inference.md")
+    pages.table("whitening", [row(False, 250), row(True, 250), row(True, 1000)])

@@ -1,6 +1,7 @@
 """Fixtures that the whole suite shares."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def structure(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def pool():
+    """Five threads that round as this one does. A new thread does not inherit BLAS's count."""
+    with ThreadPoolExecutor(5, initializer=torch.set_num_threads, initargs=[1]) as threads:
+        yield threads
 
 
 @pytest.fixture

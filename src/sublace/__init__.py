@@ -1,12 +1,27 @@
 """Calibrated uncertainty for a trained PyTorch network, without retraining."""
 
 from sublace import diagnostics
-from sublace.errors import SublaceError
-from sublace.likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic, Likelihood
+from sublace.base.errors import SublaceError
+from sublace.data.observed import Observed
+from sublace.evaluation.metrics import evaluate
+from sublace.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+    NegativeBinomial,
+    Poisson,
+    Preference,
+    StudentT,
+)
+from sublace.methods.calibrate import calibrate
+from sublace.methods.derive import derive
 from sublace.methods.ensemble import dropout, ensemble
 from sublace.methods.gaussian_process import gaussian_process
 from sublace.methods.laplace import laplace
 from sublace.methods.mcmc import mcmc
+from sublace.methods.mixed_effects import mixed_effects
 from sublace.methods.prior import prior
 from sublace.methods.prune import prune
 from sublace.methods.smc import smc
@@ -16,11 +31,15 @@ from sublace.methods.subspaces import curve_subspace, trajectory_subspace
 from sublace.methods.swag import SwagCollector, swag
 from sublace.methods.train import train
 from sublace.methods.variational import variational
-from sublace.metrics import evaluate
-from sublace.posterior import Posterior, load
-from sublace.predictive.prediction import Prediction
+from sublace.moved import register_moved_names
+from sublace.posteriors.posterior import Posterior, load
+from sublace.prediction.prediction import Prediction
+from sublace.prediction.quantity import Quantity
 from sublace.selection.request import Request
+from sublace.serving.module import ServedModel
 from sublace.subsets import Subset
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Bernoulli",
@@ -28,13 +47,22 @@ __all__ = [
     "Gaussian",
     "Heteroscedastic",
     "Likelihood",
+    "NegativeBinomial",
+    "Observed",
+    "Poisson",
     "Posterior",
     "Prediction",
+    "Preference",
+    "Quantity",
     "Request",
+    "ServedModel",
+    "StudentT",
     "SublaceError",
     "Subset",
     "SwagCollector",
+    "calibrate",
     "curve_subspace",
+    "derive",
     "diagnostics",
     "dropout",
     "ensemble",
@@ -43,6 +71,7 @@ __all__ = [
     "laplace",
     "load",
     "mcmc",
+    "mixed_effects",
     "prior",
     "prune",
     "select",
@@ -54,3 +83,6 @@ __all__ = [
     "trajectory_subspace",
     "variational",
 ]
+
+
+register_moved_names()

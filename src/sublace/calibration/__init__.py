@@ -1,32 +1,14 @@
-"""Tunes a fit's prior and scale by how well it predicts, so that the posterior does no harm."""
+"""Steps that turn a prediction into a better one, after any kind of posterior.
 
-from dataclasses import replace
+To add one, subclass `Step` in a new file and import it here. A posterior applies its steps to each
+prediction in order, and saves them in its file. A method attaches them as its backend's `steps`.
+"""
 
-from sublace.calibration import held_out, training
-from sublace.calibration.trials import Trials
-from sublace.curvature.record import Fit
-from sublace.likelihoods.classification import Classification
-from sublace.priors import PriorPrecision
-from sublace.problem import Problem
-from sublace.structures import Implicit
+from sublace.calibration.conformal import Conformal
+from sublace.calibration.distances import Distances
+from sublace.calibration.labels import Soften
+from sublace.calibration.scale import Scale
+from sublace.calibration.step import Step
+from sublace.calibration.values import Hedge
 
-
-def calibrated(fit: Fit, problem: Problem, prior_precision: PriorPrecision) -> Fit:
-    """It takes one pass over the validation data, or over a sample of the training data."""
-    problem.ranks.agree(repr(prior_precision), "prior_precision", "Pass the same on each.")
-    automatic = isinstance(prior_precision, str) and prior_precision == "auto"
-    free_prior = automatic and not isinstance(fit.structure, Implicit)
-    if problem.validation is not None:
-        trials = Trials.on_validation(fit, problem, free_prior)
-        setting, reason = held_out.as_good_as_the_best(trials)
-    elif automatic and isinstance(fit.likelihood, Classification):
-        trials = Trials.on_training_sample(fit, problem, free_prior)
-        setting, reason = training.widest_harmless(trials)
-    else:
-        return fit
-    tuned, reasons = trials.applied(setting), dict(fit.record.reasons)
-    if setting.factor != 1:
-        reasons["prior"] = f"{setting.factor:.3g} times the evidence's, {reason}"
-    if setting.scale != 1:
-        reasons["likelihood"] = f"{trials.scaled} scaled by {setting.scale:.3g}, {reason}"
-    return replace(tuned, record=replace(tuned.record, reasons=reasons))
+__all__ = ["Conformal", "Distances", "Hedge", "Scale", "Soften", "Step"]

@@ -1,4 +1,4 @@
-"""Every failure as one line on stderr and a non-zero exit."""
+"""Reports every failure as one line on stderr and a non-zero exit code."""
 
 import io
 import sys
@@ -10,26 +10,31 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from sublace.errors import SublaceError
+from sublace.base.errors import SublaceError
 
 _INTERRUPTED = 130
 
 
 class OneLineErrors(TyperGroup):
+    """A group of commands that prints each error and warning as one line, with no traceback."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with _reported() if args else nullcontext():  # a bare `sublace` prints its help
+        """Parse the command line, and report a usage error in one line."""
+        with _report_failures() if args else nullcontext():  # a bare `sublace` prints its help
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
+        """Run the chosen command, and report each warning or failure in one line."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a name may not suit the locale
-        with _reported(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")
+        with _report_failures(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _print_line(f"Warning: {message}")
             return super().invoke(ctx)
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _report_failures() -> Iterator[None]:
+    """Turn an exception raised inside the block into a one-line message and an exit code."""
     try:
         yield
     except (typer.Exit, SystemExit, BrokenPipeError):
@@ -48,9 +53,11 @@ def _reported() -> Iterator[None]:
 
 
 def _fail(message: str, code: int = 1) -> NoReturn:
-    _say(f"Error: {message}")
+    """Print an error message and exit with `code`."""
+    _print_line(f"Error: {message}")
     raise typer.Exit(code)
 
 
-def _say(message: str) -> None:
+def _print_line(message: str) -> None:
+    """Print a message to stderr, with its lines joined into one."""
     print(" ".join(line.strip() for line in message.splitlines()), file=sys.stderr)

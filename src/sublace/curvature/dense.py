@@ -1,65 +1,46 @@
-"""The curvature as a dense matrix, or as its diagonal."""
-
-import math
+"""The curvature as a dense matrix."""
 
 import torch
 from torch import Tensor
 
-from sublace import memory
-from sublace.curvature.gram import add_gram_cross, add_lower_gram, mirrored, move_lower
-from sublace.curvature.hessian import hessian_times, without_negative
-from sublace.curvature.passes import Passes, Sum, check_finite
+from sublace.base.ranks import Ranks
+from sublace.curvature.gram import add_gram_cross, add_lower_gram, mirror_lower, move_lower
+from sublace.curvature.hessian import clamp_negative, hessian_matvec
+from sublace.curvature.passes import DataPasses, RowSum, check_finite
 from sublace.curvature.rounding import Rounding
 from sublace.jacobians.jacobian import Jacobian
-from sublace.jacobians.products import add_squares
-from sublace.priors import Prior
-from sublace.ranks import Ranks
-from sublace.structures import Diagonal, Full
 
 _ROWS_PER_PRODUCT = 512
 _PRODUCTS_PER_SUM = 6
 
 
-def full(passes: Passes, prior: Prior, earlier: Full | None) -> Full:
-    size = len(passes.subset)
-    per_entry = 4 * 8  # the sum, the precision and its factor, and a spare
-    device = passes.problem.network.device
-    fits = math.isqrt(memory.free_bytes(device) // per_entry)
-    memory.require(
-        per_entry * size**2,
-        device,
-        f'structure="full" over {size:,} weights',
-        f'About {fits:,} weights would fit: choose fewer, or use structure="kfac" or "diag".',
-    )
-    curvature = dense_curvature(passes)
-    return Full(passes.subset, prior, curvature.add_(earlier.curvature) if earlier else curvature)
+def dense_curvature(passes: DataPasses) -> Tensor:
+    """Return the (coordinate, coordinate) curvature of the training data, in float64.
 
-
-def diagonal(passes: Passes, prior: Prior, earlier: Diagonal | None) -> Diagonal:
-    total = DiagonalSum(passes)
-    passes.run(total)
-    curvature = total.values.add_(earlier.curvature) if earlier else total.values
-    return Diagonal(passes.subset, prior, curvature.to(passes.problem.network.dtype))
-
-
-def dense_curvature(passes: Passes) -> Tensor:
-    """In float64."""
+    A Hessian's negative eigenvalues are set to zero.
+    """
     if passes.curvature.kind != "hessian":
         total = GramSum(passes)
         passes.run(total)
         return total.result()
     identity = passes.zeros(len(passes.subset), len(passes.subset)).fill_diagonal_(1)
-    hessian = hessian_times(passes, identity)
+    hessian = hessian_matvec(passes, identity)
     values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-    positive: Tensor = (vectors * without_negative(passes, values)) @ vectors.T
+    positive: Tensor = (vectors * clamp_negative(passes, values)) @ vectors.T
     return positive
 
 
-class GramSum(Sum):
-    """J^T J, summed in float64, of which only the lower triangle is computed."""
+class GramSum(RowSum):
+    """The dense curvature J^T J of the Jacobian's rows, summed in float64.
 
-    def __init__(self, passes: Passes, indices: Tensor | None = None, split: bool = False) -> None:
-        """Of all coordinates, or of those with these ascending numbers. `split` is `Rounding`'s."""
+    It covers the coordinates at the ascending `indices`, or all of them, and computes only the
+    lower triangle. With `split`, a product may take a few heavy coordinates in float64 and the rest
+    in float32, as `Rounding` decides.
+    """
+
+    def __init__(
+        self, passes: DataPasses, indices: Tensor | None = None, split: bool = False
+    ) -> None:
         self._indices, self.reads_dense_rows = indices, indices is None
         size = len(passes.subset if indices is None else indices)
         self._total = passes.zeros(size, size)
@@ -70,7 +51,7 @@ class GramSum(Sum):
         self._recent, self._products = passes.zeros(size, size, dtype=torch.float32), 0
         self._rounding = Rounding(passes.floor, split)
 
-    def add(self, jacobian: Jacobian) -> None:
+    def add_rows(self, jacobian: Jacobian) -> None:
         if self._indices is None:
             slabs = [(span, slab.flatten(0, 1)) for span, slab in jacobian.slabs()]
         else:
@@ -84,16 +65,18 @@ class GramSum(Sum):
             if self._filled == len(self._rows):
                 self._flush()
 
-    def add_up(self, ranks: Ranks) -> None:
+    def sum_over_ranks(self, ranks: Ranks) -> None:
         self._flush()
         move_lower(self._total, self._recent)
-        ranks.add_up(self._total)
+        ranks.sum_over_ranks(self._total)
 
     def result(self) -> Tensor:
+        """Return the finished symmetric matrix, after checking that it is finite."""
         check_finite(self._total)
-        return mirrored(self._total)
+        return mirror_lower(self._total)
 
     def _flush(self) -> None:
+        """Add the product of the buffered rows to the sum, in float32 where rounding allows it."""
         rows, self._filled = self._rows[: self._filled], 0
         heavy = self._rounding.heavy_columns(rows)
         if heavy is None:
@@ -106,19 +89,3 @@ class GramSum(Sum):
         self._products += 1
         if self._products % _PRODUCTS_PER_SUM == 0:
             move_lower(self._total, self._recent)
-
-
-class DiagonalSum(Sum):
-    """The diagonal of J^T J, summed in float64."""
-
-    def __init__(self, passes: Passes) -> None:
-        size, device = len(passes.subset), passes.problem.network.device
-        memory.require(16 * size, device, f"A diagonal over {size:,} weights", "Choose fewer.")
-        self.values = passes.zeros(size)
-
-    def add(self, jacobian: Jacobian) -> None:
-        for span, piece in jacobian:
-            add_squares(self.values[span], piece)
-
-    def add_up(self, ranks: Ranks) -> None:
-        ranks.add_up(self.values)

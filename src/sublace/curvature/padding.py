@@ -11,51 +11,59 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from sublace.base.transfers import send
 from sublace.data.batch import Batch, leaves
 
 
 class Padding:
+    """What one batch's inputs and ignored targets suggest about which positions are padding.
+
+    The evidence is any vector of lengths, mask or sequence of tokens among the inputs, and the
+    (example, position) mask `ignored`.
+    """
+
     def __init__(self, model: nn.Module, batch: Batch, ignored: Tensor | None) -> None:
-        self._ignored = ignored if ignored is not None and ignored.any() else None
-        inputs = [
-            leaf
-            for leaf in leaves(batch.inputs)
-            if isinstance(leaf, Tensor) and batch.has_rows(leaf)
-        ]
-        self._steps = {
-            leaf.shape[1] for leaf in inputs if leaf.dim() in (2, 3) and leaf.shape[1] > 1
-        }
+        self._ignored = ignored
+        tensors = (leaf for leaf in leaves(batch.inputs) if isinstance(leaf, Tensor))
+        inputs = [leaf for leaf in tensors if batch.has_rows(leaf)]
+        self._steps = {leaf.shape[1] for leaf in inputs if leaf.dim() in (2, 3)} - {0, 1}
         if isinstance(batch.inputs, Mapping) and "attention_mask" in batch.inputs:
             inputs = [leaf for leaf in inputs if leaf is batch.inputs["attention_mask"]] or inputs
         elif inputs and inputs[0].is_floating_point():
             inputs = inputs[1:]  # features, where a zero is a value like any other
-        self._lengths = [
-            leaf for leaf in inputs if leaf.dim() == 1 and not leaf.is_floating_point()
-        ]
+        vectors = (leaf for leaf in inputs if leaf.dim() == 1)
+        self._lengths = [leaf for leaf in vectors if not leaf.is_floating_point()]
         self._sequences = [leaf for leaf in inputs if leaf.dim() == 2 and leaf.shape[1]]
         self._model = model
 
     @property
     def possible(self) -> bool:
+        """Whether anything in the batch could mark padding."""
         return bool(self._lengths or self._sequences) or self._ignored is not None
 
     def real(self, active: Tensor) -> Tensor:
-        """(example, position): from the positions at which a layer had a gradient."""
+        """Return an (example, position) mask of a layer's positions that are not padding.
+
+        `active` marks the positions at which the layer had a gradient.
+        """
         positions = active.shape[1]
         padded = torch.zeros_like(active)
         if self._ignored is not None and len(self._ignored) == len(active):
             padded |= self._ignored.all(1, keepdim=True)
             if positions % self._ignored.shape[1] == 0:
                 padded |= self._ignored.repeat(1, positions // self._ignored.shape[1]) & ~active
-        for marked in self._marks(positions):
+        for marked in self._candidate_masks(positions):
             # A mask of the other polarity, or of something else, marks a position that is active.
-            marked = marked.to(active.device).repeat(1, positions // marked.shape[1])
+            marked = send(marked, active.device).repeat(1, positions // marked.shape[1])
             if len(marked) == len(active):
                 padded |= marked & ~(marked & active).any(1, keepdim=True)
         return ~padded
 
-    def _marks(self, positions: int) -> Iterator[Tensor]:
-        """Candidates for the padding of a layer that has these positions, in one or more uses."""
+    def _candidate_masks(self, positions: int) -> Iterator[Tensor]:
+        """Yield (example, step) masks that might mark the padding of a layer with these positions.
+
+        The steps divide the positions, since a layer may be used more than once.
+        """
         for steps in (steps for steps in self._steps if positions % steps == 0):
             for lengths in (lengths[:, None] for lengths in self._lengths):
                 yield (torch.arange(steps, device=lengths.device) >= lengths) & (lengths > 0)
@@ -67,5 +75,6 @@ class Padding:
 
     @cached_property
     def _padding_tokens(self) -> set[int]:
+        """The tokens that may mean padding: zero, and each embedding's `padding_idx`."""
         embeddings = (each for each in self._model.modules() if isinstance(each, nn.Embedding))
         return {0} | {each.padding_idx for each in embeddings if each.padding_idx is not None}

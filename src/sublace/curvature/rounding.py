@@ -1,4 +1,4 @@
-"""Which products of a dense curvature may be taken in float32.
+"""Decides which products of a dense curvature may be taken in float32.
 
 They are twice as fast, but their rounding can swamp the directions that only the prior constrains,
 as with nearly collinear inputs. Its size follows from the rows' norms before a product is taken.
@@ -28,7 +28,11 @@ class Rounding:
         self._diagonal: Tensor | float = 0.0
 
     def heavy_columns(self, rows: Tensor) -> Tensor | None:
-        """Those of the next (row, coordinate) product that need float64, or None for all."""
+        """Return the columns of (row, coordinate) `rows` whose products need float64.
+
+        None means all of them. A call counts towards the rounding so far, so make exactly one for
+        each product.
+        """
         if rows.dtype == torch.float64 or not self._floor or rows.is_cuda:  # which can force TF32
             return None
         squares = rows.square().sum(0).double()

@@ -1,1 +1,1 @@
-"""From the data that a user passes to chunks that the model can take."""
+"""Batches of the user's data, and ways to cut, join, sample, compare and scale them."""

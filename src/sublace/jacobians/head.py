@@ -6,24 +6,32 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sublace.base.torch_internals import Node, output_shape
 from sublace.jacobians.biases import feature_axis
 from sublace.jacobians.engine import Trace
-from sublace.jacobians.factored import Outer
-from sublace.jacobians.graph import Node, output_shape
-from sublace.jacobians.views import along_views
+from sublace.jacobians.factored import OuterProduct
+from sublace.jacobians.tracing.views import follow_views
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
+    """An output layer that is the whole subset, as one forward pass used it."""
+
     weight: str
+    """The name of its weight. `bias` is that of its bias, if the subset has one."""
     bias: str | None
-    term: Outer
-    """Only its inputs mean anything."""
+    term: OuterProduct
+    """The weight's factored Jacobian, of which only the inputs are real. The gradients are zero."""
     sources: Tensor
-    """(example, *output): where each output lies in the layer's (example, position, feature)."""
+    """The (example, *output) flat indices into the layer's (example, position, feature) result."""
 
 
 def find_head(trace: Trace) -> Head | None:
+    """Return the trace's subset as an output layer, or None if it is anything else.
+
+    It must be one whole weight that is used once, with or without its bias, and only views and
+    additions may lie between it and the model's output.
+    """
     subset = trace.linearisation.subset
     if subset.support is not subset:
         return None
@@ -37,9 +45,11 @@ def find_head(trace: Trace) -> Head | None:
         return None
     output, shape = trace.graph.output, output_shape(site.node)
     entries = torch.arange(math.prod(shape), device=output.device).view(shape)
-    reached = _replay(trace, site.node, entries)
+    reached = None
+    with trace.linearisation.tolerating_missing_internals():
+        reached = _carry_to_output(trace, site.node, entries)
     term = site.term(trace.output.new_zeros(()).expand(1, *shape), layout)
-    assert isinstance(term, Outer)
+    assert isinstance(term, OuterProduct)
     if reached is None or term.groups > 1 or term.present is not None:
         return None
     arranged = layout.by_example(site.rows(entries[None]))[0]  # (example, slot, feature, *place)
@@ -47,9 +57,12 @@ def find_head(trace: Trace) -> Head | None:
     return Head(weight, bias, term, order.argsort()[reached])
 
 
-def _replay(trace: Trace, node: Node, entries: Tensor) -> Tensor | None:
-    """Carry the numbers of a node's entries to the output, if only views and shifts lie between."""
-    while (reached := along_views(trace.graph, node, entries)) is not None:
+def _carry_to_output(trace: Trace, node: Node, entries: Tensor) -> Tensor | None:
+    """Arrange `entries`, which number a node's outputs, as they appear in the model's output.
+
+    The result is None unless only views and additions lie between the two.
+    """
+    while (reached := follow_views(trace.graph, node, entries)) is not None:
         (node, slot, _), entries = reached
         if node is None:
             return entries

@@ -1,21 +1,31 @@
 """Finds the last layer by running the model, since the order of definition says nothing."""
 
+from sublace.base.torch_internals import MissingInternalError, Node, sequence_number
 from sublace.data.batch import Batch
-from sublace.jacobians import convolution, matmul
-from sublace.jacobians.graph import Graph, Node
-from sublace.jacobians.views import is_view
-from sublace.runner import Runner
+from sublace.jacobians.rules import convolution, matmul
+from sublace.jacobians.tracing.graph import Graph
+from sublace.jacobians.tracing.views import is_view
+from sublace.model.runner import Runner
 from sublace.subsets import layer_of
 
 
-def last_layer(runner: Runner, batch: Batch) -> set[str]:
-    """The last weight matrix or kernel to be used and any other heads, with their modules' rest."""
+def find_last_layer(runner: Runner, batch: Batch) -> set[str]:
+    """Return the names of the parameters of the model's last layer, found on a sample of `batch`.
+
+    They are the last weight matrix or kernel to be used, the weights of any other output heads, and
+    the other parameters of the same modules, even if they are frozen.
+    """
     network = runner.network
-    graph = Graph(runner(runner.sample(batch), network.candidates), network.candidates)
+    graph = Graph(runner(runner.sample(batch), network.differentiable), network.differentiable)
     products = {node for node in graph.nodes if node.name() in matmul.RULES | convolution.RULES}
-    inner = _upstream(products)
-    uses = {name: _uses(graph, leaf) for name, leaf in graph.leaves.items()}
-    used_at = {name: max(node._sequence_nr() for node in nodes) for name, nodes in uses.items()}
+    inner = _find_upstream(products)
+    uses = {name: _find_uses(graph, leaf) for name, leaf in graph.leaves.items()}
+    try:
+        times = {node: sequence_number(node) for node in graph.nodes}
+    except MissingInternalError as error:
+        error.warn("the last layer is taken to be the one nearest the output")
+        times = {node: -number for number, node in enumerate(graph.nodes)}
+    used_at = {name: max(times[node] for node in nodes) for name, nodes in uses.items()}
     matrices = {name for name in uses if network.parameters[name].dim() > 1}
 
     def lateness(name: str) -> tuple[bool, bool, int]:
@@ -34,21 +44,23 @@ def last_layer(runner: Runner, batch: Batch) -> set[str]:
             # The model's own parameters are not one layer.
             and ("" not in layers or used_at[name] >= used_at[weight])
         }
-    return chosen
+    # An adapter on the head is part of it, and is what was trained.
+    return chosen & network.candidates.keys() or chosen
 
 
-def _uses(graph: Graph, node: Node) -> set[Node]:
-    """The first operations after a node that are more than views."""
+def _find_uses(graph: Graph, node: Node) -> set[Node]:
+    """Return the first operations after a node that are more than views."""
     uses = set()
     for consumer, _, _ in graph.consumers[node]:
         if consumer is None:
             uses.add(node)
         else:
-            uses |= _uses(graph, consumer) if is_view(consumer) else {consumer}
+            uses |= _find_uses(graph, consumer) if is_view(consumer) else {consumer}
     return uses
 
 
-def _upstream(nodes: set[Node]) -> set[Node]:
+def _find_upstream(nodes: set[Node]) -> set[Node]:
+    """Return every node whose result feeds any of `nodes`, directly or not."""
     found: set[Node] = set()
     pending = list(nodes)
     while pending:

@@ -1,21 +1,29 @@
-"""How a network's outputs explain the targets."""
+"""How a network's outputs explain the targets, with all that depends on the kind of target.
 
-from sublace.errors import one_of
+To add a likelihood, subclass `Likelihood` in a new file, with a `name`, and import it here. Code
+outside this package calls the members of `Likelihood` and never asks which one it has.
+"""
+
 from sublace.likelihoods.base import Likelihood
-from sublace.likelihoods.classification import Bernoulli, Categorical
-from sublace.likelihoods.regression import Gaussian, Heteroscedastic
+from sublace.likelihoods.bernoulli import Bernoulli
+from sublace.likelihoods.categorical import Categorical
+from sublace.likelihoods.counts import NegativeBinomial, Poisson
+from sublace.likelihoods.gaussian import Gaussian
+from sublace.likelihoods.heteroscedastic import Heteroscedastic
+from sublace.likelihoods.preference import Preference
+from sublace.likelihoods.registry import LikelihoodLike, as_likelihood
+from sublace.likelihoods.student_t import StudentT
 
-__all__ = ["BY_NAME", "Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Likelihood"]
-
-BY_NAME: dict[str, type[Likelihood]] = {
-    "gaussian": Gaussian,
-    "heteroscedastic": Heteroscedastic,
-    "categorical": Categorical,
-    "bernoulli": Bernoulli,
-}
-
-
-def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
-    if isinstance(likelihood, Likelihood):
-        return likelihood
-    return BY_NAME[one_of("likelihood", likelihood, BY_NAME)]()
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "LikelihoodLike",
+    "NegativeBinomial",
+    "Poisson",
+    "Preference",
+    "StudentT",
+    "as_likelihood",
+]

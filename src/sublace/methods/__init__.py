@@ -1,1 +1,1 @@
-"""The public ways to a posterior, one a file."""
+"""The public functions that fit a posterior, choose weights or train a model."""

@@ -4,114 +4,142 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from sublace.beliefs.base import Belief, Pinned
-from sublace.beliefs.dropout import DropoutBelief, no_dropout
-from sublace.beliefs.mixture import Mixture
-from sublace.beliefs.networks import Alone
-from sublace.curvature.residuals import Residuals
+from sublace.base.errors import SublaceError
 from sublace.data.batch import Batch
-from sublace.errors import SublaceError
-from sublace.likelihoods import Gaussian, Likelihood, as_likelihood
-from sublace.likelihoods.classification import Classification
-from sublace.network import Forward, Network
-from sublace.posterior import Posterior
-from sublace.predictive.options import Options
-from sublace.predictive.prediction import Prediction
-from sublace.reader import Reader
-from sublace.runner import Runner
+from sublace.likelihoods import LikelihoodLike, as_likelihood
+from sublace.likelihoods.term import Term
+from sublace.model.network import Forward
+from sublace.model.reader import Reader
+from sublace.posteriors.base import FittedModel, PosteriorBackend
+from sublace.posteriors.dropout import DropoutBackend, no_dropout
+from sublace.posteriors.ensemble import EnsembleBackend
+from sublace.posteriors.networks import PointEstimate
+from sublace.posteriors.posterior import Posterior
+from sublace.prediction.options import Options
+from sublace.prediction.prediction import Prediction
 
 
 def ensemble(
     members: Iterable[nn.Module | Posterior],
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     validation: Any = None,
     forward: Forward | None = None,
 ) -> Posterior:
-    """An equal mixture of networks, or of posteriors, which keep their own noise and calibration.
+    """Mix networks or posteriors with equal weights (Lakshminarayanan et al. 2017).
+
+    The prediction is `p(y | x) = mean_m p_m(y | x)` over the members m. Those that are posteriors
+    keep their own noise and calibration.
 
     Args:
         members: Trained networks, posteriors, or some of each, which all predict the same targets.
         likelihood: As for `laplace`. The members that are posteriors must have the same kind.
         validation: Labelled data, from whose residuals the networks get an unknown Gaussian noise.
             Without a noise, a prediction has only a mean and its epistemic variance.
-        forward: For the members that are networks.
+        forward: As for `laplace`, and used for the members that are networks.
+
+    Returns:
+        The mixture, as a posterior.
+
+    Raises:
+        SublaceError: If `members` is empty or not a list of models and posteriors, or a member has
+            another kind of likelihood.
+
+    Examples:
+        >>> import torch, sublace
+        >>> members = [torch.nn.Linear(2, 3) for _ in range(5)]
+        >>> posterior = sublace.ensemble(members, "categorical")
+        >>> posterior.predict(torch.randn(4, 2)).probs.shape
+        torch.Size([4, 3])
     """
     likelihood = as_likelihood(likelihood)
     single = isinstance(members, nn.Module) and not isinstance(members, nn.ModuleList)
     if single or not isinstance(members, Iterable) or not (listed := list(members)):
         raise SublaceError("members must be a list of models or posteriors, and not an empty one.")
-    beliefs = [
-        member._belief
+    backends = [
+        member._backend
         if isinstance(member, Posterior)
-        else Alone(_pinned(member, forward), likelihood, 1)
+        else PointEstimate(FittedModel.wrap(member, forward, likelihood), likelihood, 1)
         for member in listed
     ]
-    for number, belief in enumerate(beliefs):
-        both_classify = all(isinstance(x, Classification) for x in (belief.likelihood, likelihood))
-        if not (isinstance(belief.likelihood, type(likelihood)) or both_classify):
+    for number, backend in enumerate(backends):
+        if not likelihood.admits(backend.likelihood):
             raise SublaceError(
-                f"Member {number} has the likelihood {belief.likelihood!r}, not {likelihood!r}. "
+                f"Member {number} has the likelihood {backend.likelihood!r}, not {likelihood!r}. "
                 "Give all members the same kind."
             )
-    if networks := [belief for belief in beliefs if type(belief) is Alone]:
-        found, arity = _validated(Mixture.of(beliefs), networks[0], validation)
-        beliefs = [
-            replace(b, likelihood=found, arity=arity) if type(b) is Alone else b for b in beliefs
-        ]
-    return Posterior(Mixture.of(beliefs))
+    if networks := [backend for backend in backends if type(backend) is PointEstimate]:
+        settings = _infer_settings(EnsembleBackend.of(backends), networks[0], validation)
+        backends = [replace(b, **settings) if type(b) is PointEstimate else b for b in backends]
+    return Posterior(EnsembleBackend.of(backends))
 
 
 def dropout(
     model: nn.Module,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     validation: Any = None,
     forward: Forward | None = None,
 ) -> Posterior:
-    """Draws with the model's dropout on, and all else in eval mode, BatchNorm included.
+    """Make a posterior whose draws run with the model's dropout on (Gal and Ghahramani 2016).
 
-    That covers dropout modules and functions, `nn.MultiheadAttention` and the recurrent layers.
-    Each example gets masks of its own, so the draws show no covariance between examples.
-    `validation` and `forward` are as for `ensemble`.
+    That covers dropout modules and functions, `nn.MultiheadAttention` and the recurrent layers. All
+    else runs in eval mode, BatchNorm included. Each example gets masks of its own, so the draws
+    show no covariance between examples.
+
+    Args:
+        model: A network that was trained with dropout.
+        likelihood: As for `laplace`.
+        validation: Labelled data, whose residuals give an unknown Gaussian noise. A model whose
+            dropout is all in function calls needs them too, to show that it has some.
+        forward: As for `laplace`.
+
+    Returns:
+        The Monte Carlo dropout posterior.
+
+    Raises:
+        SublaceError: If no dropout is found in the model.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 3))
+        >>> posterior = sublace.dropout(model, "categorical")
+        >>> posterior.predict(torch.randn(4, 8), samples=10).output_draws.shape
+        torch.Size([10, 4, 3])
     """
-    belief = DropoutBelief(_pinned(model, forward), as_likelihood(likelihood), 1)
-    if validation is None and not any(map(_drops, model.modules())):
+    likelihood = as_likelihood(likelihood)
+    backend = DropoutBackend(FittedModel.wrap(model, forward, likelihood), likelihood, 1)
+    if validation is None and not any(map(_has_dropout, model.modules())):
         raise no_dropout()
-    found, arity = _validated(belief, belief, validation)
-    return Posterior(replace(belief, likelihood=found, arity=arity))
+    return Posterior(replace(backend, **_infer_settings(backend, backend, validation)))
 
 
-def _pinned(model: nn.Module, forward: Forward | None) -> Pinned:
-    with torch.inference_mode(False):
-        return Pinned.of(Runner(Network(model, forward)))
-
-
-def _drops(module: nn.Module) -> bool:
+def _has_dropout(module: nn.Module) -> bool:
+    """Return whether this module itself applies dropout, at a rate above zero."""
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
         return module.dropout > 0
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
-def _validated(whole: Belief, network: Alone, validation: Any) -> tuple[Likelihood, int]:
-    """The network's likelihood with its noise or class axis, and its number of arguments."""
-    if validation is None:
-        return network.likelihood, network.arity
-    with network.pinned.in_use(0):
-        first = Reader(validation, network.pinned.runner, name="the validation data").first
-        likelihood = network.settled(first).likelihood
-    residuals = None
-    if isinstance(likelihood, Gaussian) and likelihood.noise is None:
-        residuals = Residuals(likelihood)
+def _infer_settings(whole: PosteriorBackend, network: PointEstimate, data: Any) -> dict[str, Any]:
+    """Return the `likelihood` and `arity` fields that validation `data`, if any, give a `network`.
+
+    The likelihood gains its class axis, or a noise from the residuals of the `whole` posterior. The
+    arity is the model's number of positional arguments.
+    """
+    if data is None:
+        return {"likelihood": network.likelihood, "arity": network.arity}
+    with network.fitted.in_use(0):
+        first = Reader(data, network.fitted.runner, name="the validation data").first
+        likelihood = network.infer_settings(first).likelihood
+    residuals = likelihood.start_residuals() if likelihood.needs_noise else None
 
     def visit(batch: Batch, prediction: Prediction) -> None:
-        target = likelihood.conformed(prediction.output_mean, batch)
+        term = Term.of(likelihood, prediction.output_mean, batch)
         if residuals:
-            residuals.add(prediction.output_mean, target)
+            residuals.add(prediction.output_mean, term)
 
-    whole.each_chunk(validation, Options(samples=None if residuals else 1), visit)
-    found = likelihood.with_settings(noise=residuals.noise()) if residuals else likelihood
-    return found, first.arity
+    whole.predict_chunks(data, Options(samples=None if residuals else 1), visit)
+    return {"likelihood": residuals.estimate() if residuals else likelihood, "arity": first.arity}

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from sublace.beliefs.base import Pinned, Weights
-from sublace.errors import SublaceError, extra, one_of, positive_integer, positive_number
-from sublace.gp.belief import ProcessBelief
-from sublace.gp.columns import RawInputs
-from sublace.gp.survey import Survey
-from sublace.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, as_likelihood
-from sublace.network import Forward
-from sublace.posterior import Posterior
-from sublace.problem import posed
+from sublace.base import errors
+from sublace.inference.gp.columns import RawInputs
+from sublace.inference.gp.survey import Survey
+from sublace.likelihoods import Likelihood, LikelihoodLike, as_likelihood
+from sublace.model.network import Forward
+from sublace.posteriors.base import FittedModel, Weights
+from sublace.posteriors.gaussian_process import ProcessBackend
+from sublace.posteriors.guard import warn_if_unsound
+from sublace.posteriors.posterior import Posterior
+from sublace.problem import open_problem
 from sublace.training.descent import Descent
 
 _KERNELS = ("arcsine", "rbf", "matern")
@@ -24,7 +25,7 @@ def gaussian_process(
     *,
     kernel: str = "arcsine",
     features: nn.Module | None = None,
-    likelihood: str | Likelihood = "gaussian",
+    likelihood: LikelihoodLike = "gaussian",
     inducing: int = 128,
     steps: int = 150,
     batch_size: int = 512,
@@ -35,12 +36,10 @@ def gaussian_process(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """A sparse variational Gaussian process (Hensman et al. 2013). It needs the extra `gp`.
+    """Fit a sparse variational Gaussian process (Hensman et al. 2013). This needs the `gp` extra.
 
     The kernel, the inducing points and an unknown noise maximise a lower bound on the log marginal
-    likelihood. That bound is `diagnostics["elbo"]`, and is what `log_evidence` returns. For
-    classification it is a Monte Carlo estimate. A step costs O(inducing^2 (inducing + batch_size))
-    for each output.
+    likelihood. A step costs `O(inducing^2 (inducing + batch_size))` for each output.
 
     The kernel's inputs and regression targets are standardised inside. Outputs have the shape of
     the targets, or a logit for each class up to the largest label, and are independent.
@@ -52,59 +51,76 @@ def gaussian_process(
         kernel: That of an infinitely wide erf network (`"arcsine"`, Williams 1997), `"rbf"`, or
             `"matern"` with smoothness 5/2. Each has a scale for every input column. Every
             regression column has a kernel of its own, and classes share one.
-        features: A network whose outputs the kernel takes. It gets the inputs as they are. A copy
-            is trained with the kernel, frozen parameters aside, and `load` needs the original.
-        likelihood: Gaussian, categorical or Bernoulli.
+        features: A network whose outputs the kernel takes (Wilson et al. 2016). It gets the inputs
+            as they are. A copy is trained with the kernel, frozen parameters aside, and `load`
+            needs the original.
+        likelihood: A Gaussian, categorical or Bernoulli likelihood, by name or as an instance.
         inducing: The most inducing points. More come closer to the exact process.
-        steps: Of Adam, each on `batch_size` examples. The rates follow a cosine to zero.
-        learning_rate: For the logarithms of the kernel's hyperparameters and of the noise.
-        feature_learning_rate: For the weights of `features`.
-        forward: For `features`.
+        steps: How many steps Adam takes. Its rates follow a cosine to zero.
+        batch_size: The most examples in a step.
+        learning_rate: The rate for the logarithms of the kernel's hyperparameters and of the noise.
+        feature_learning_rate: The rate for the weights of `features`.
+        forward: How to call `features`, as for the model of `laplace`.
 
     The other arguments are those of `laplace`.
+
+    Returns:
+        The posterior. The bound is its `diagnostics["elbo"]`, and is what its `log_evidence`
+            returns. For classification that is a Monte Carlo estimate.
+
+    Raises:
+        SublaceError: If an argument is invalid, the extra is missing, a target is more than one row
+            of numbers, the process does not fit in memory, or the fit diverges.
+
+    Examples:
+        >>> import torch, sublace
+        >>> x = torch.linspace(-2, 2, 30)[:, None]
+        >>> posterior = sublace.gaussian_process((x, x.sin()), inducing=8, steps=5)
+        >>> posterior.predict(x).mean.shape
+        torch.Size([30, 1])
     """
-    kernel, likelihood = one_of("kernel", kernel, _KERNELS), as_likelihood(likelihood)
-    inducing, steps = positive_integer("inducing", inducing), positive_integer("steps", steps)
-    size = positive_integer("batch_size", batch_size)
-    rate = positive_number("learning_rate", learning_rate)
-    feature_rate = positive_number("feature_learning_rate", feature_learning_rate)
-    if not isinstance(likelihood, Gaussian | Categorical | Bernoulli):
-        raise SublaceError(
-            f'A Gaussian process cannot take the likelihood {likelihood!r}. Use "gaussian", '
-            '"categorical" or "bernoulli".'
-        )
+    kernel, likelihood = errors.one_of("kernel", kernel, _KERNELS), as_likelihood(likelihood)
+    inducing = errors.positive_integer("inducing", inducing)
+    steps = errors.positive_integer("steps", steps)
+    size = errors.positive_integer("batch_size", batch_size)
+    rate = errors.positive_number("learning_rate", learning_rate)
+    feature_rate = errors.positive_number("feature_learning_rate", feature_learning_rate)
     deep = features is not None
     if forward is not None and not deep:
-        raise SublaceError("forward= says how to call features=. Pass both, or neither.")
-    extra("gpytorch", "gp")
-    from sublace.gp.fitting import Fitting
+        raise errors.SublaceError("forward= says how to call features=. Pass both, or neither.")
+    errors.import_extra("gpytorch", "gp")
+    from sublace.inference.gp.fitting import ProcessTrainer
 
     with torch.inference_mode(False):
         model = RawInputs() if features is None else features
     # The model's outputs are not the process's, so they must not settle the real likelihood.
-    with posed(model, data, Likelihood(), forward, memory, seed, progress) as problem:
+    with open_problem(model, data, Likelihood(), forward, memory, seed, progress) as problem:
         survey = Survey.of(problem, likelihood, deep, inducing)
-        fitting = Fitting(problem, survey, kernel, inducing, size, deep)
-        elbo = fitting.run(steps, rate, feature_rate)
-        belief = ProcessBelief(
-            Pinned.of(problem.runner),
-            fitting.likelihood(),
+        trainer = ProcessTrainer(problem, survey, kernel, inducing, size, deep)
+        elbo = trainer.run(steps, rate, feature_rate)
+        backend = ProcessBackend(
+            FittedModel.of(problem.runner),
+            trainer.likelihood(),
             kernel,
-            {name: tensor.detach() for name, tensor in fitting.process.tensors().items()},
-            {} if fitting.features is None else _trained(fitting.features, model),
-            fitting.inputs,
+            {name: tensor.detach() for name, tensor in trainer.process.tensors().items()},
+            {} if trainer.features is None else _collect_weights(trainer.features, model),
+            trainer.inputs,
             survey.outputs,
             survey.shape,
             survey.dtype,
             problem.data.first.arity,
-            fitting.batches.examples,
+            trainer.batches.examples,
             elbo,
         )
-        return Posterior(belief)
+        warn_if_unsound(backend, problem, has_network=False)
+        return Posterior(backend)
 
 
-def _trained(descent: Descent, original: nn.Module) -> Weights:
-    """The trained parameters, and the buffers that moved with them, such as BatchNorm's."""
+def _collect_weights(descent: Descent, original: nn.Module) -> Weights:
+    """Return the trained parameters, and the buffers that differ from the `original` model's.
+
+    Such buffers, as those of BatchNorm, have moved in training.
+    """
     now = dict(descent.network.model.named_buffers())
     moved = {
         name: now[name]

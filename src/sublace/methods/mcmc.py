@@ -1,39 +1,37 @@
 """Markov chain Monte Carlo over any subset, through the real network."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sublace.beliefs.chains import arviz, mixing
-from sublace.beliefs.weights import Changes
-from sublace.errors import extra, non_negative_integer, one_of, positive_integer, positive_number
-from sublace.likelihoods import Categorical, Likelihood
-from sublace.memory import require
-from sublace.naming import SubsetLike
-from sublace.network import Forward
-from sublace.posterior import Posterior
+from sublace.base import errors
+from sublace.base.memory import require
+from sublace.inference.log_posterior import open_log_posterior
+from sublace.inference.mcmc import ON_MINIBATCHES, SAMPLERS
+from sublace.inference.mcmc.chains import ChainSchedule
+from sublace.inference.mcmc.diagnostics import import_arviz, measure_mixing
+from sublace.inference.whitening import Whitened
+from sublace.likelihoods import LikelihoodLike
+from sublace.model.network import Forward
+from sublace.posteriors.posterior import Posterior
+from sublace.posteriors.report import to_posterior
+from sublace.posteriors.weights import WeightDistribution
 from sublace.priors import PriorMean, PriorPrecision
-from sublace.problem import posed
-from sublace.sampling.chains import Schedule, metropolis, sghmc, sgld
-from sublace.sampling.hamiltonian import hmc, nuts
-from sublace.sampling.report import believed
-from sublace.sampling.target import Target, targeted
-from sublace.sampling.whitening import Whitened
-
-SAMPLERS = {sampler.__name__: sampler for sampler in (nuts, hmc, metropolis, sgld, sghmc)}
+from sublace.problem import open_problem
+from sublace.subsets.naming import SubsetLike
 
 _DRAWS = 250
 _LEAST_DRAWS = 8
-_CHECKED = 100
-_MIXED = 1.05
+_MIXED = 1.05  # chains count as mixed below this R-hat
 
 
 def mcmc(
     model: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     subset: SubsetLike = "all",
     sampler: str = "nuts",
@@ -52,55 +50,79 @@ def mcmc(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """Draws from the exact posterior of the subset, with the other weights held fixed.
+    """Draw from the exact posterior of a subset by Markov chain Monte Carlo.
 
-    It warns if the chains' predictions disagree. `diagnostics` has their `r_hat` and `ess`, and
-    `to_arviz` the chains. It needs the `mcmc` extra.
+    The chains sample `p(v | data) ∝ p(data | v) p(v)` for the subset's weights v, through the real
+    network and with the other weights held fixed. A warning says if the chains' predictions
+    disagree. This needs the `mcmc` extra.
 
     Args:
-        sampler: `"nuts"`, `"hmc"` or `"metropolis"`, or on minibatches `"sgld"` or `"sghmc"`.
+        sampler: `"nuts"` (Hoffman and Gelman 2014), `"hmc"` (Neal 2011) or `"metropolis"`, or on
+            minibatches `"sgld"` (Welling and Teh 2011) or `"sghmc"` (Chen et al. 2014).
         chains: How many independent chains to run.
-        draws: For each chain, and never fewer than 8. By default 250, or what fits the budget.
-        warmup: Draws before those, which tune the step and are dropped.
-        thinning: Steps for each draw. By default 1 for the first two samplers, and more for others.
-        step_size: In whitened coordinates. By default it is tuned.
+        draws: How many draws each chain keeps, and never fewer than 8. By default it is 250, or
+            what fits the memory budget.
+        warmup: How many draws come before those. They tune the step and are dropped.
+        thinning: How many steps each draw takes. By default it is 1 for `"nuts"` and `"hmc"`, and
+            more for the others.
+        step_size: The size of a step, in whitened coordinates. By default it is tuned.
         tree_depth: A Hamiltonian trajectory takes at most 2 to this power of steps.
-        batch_size: For the minibatch samplers.
+        batch_size: The most examples in a step of the minibatch samplers.
         whiten: Whether to sample in the coordinates in which the Laplace posterior is standard.
 
-    The other arguments are those of `laplace`. A tuned prior or noise is the Laplace evidence's.
+    The other arguments are those of `laplace`. A prior or a noise that is to be tuned maximises the
+    Laplace evidence.
+
+    Returns:
+        A posterior that holds the draws. Its `diagnostics` have the predictions' `r_hat` and `ess`,
+            and its `to_arviz` returns the chains.
+
+    Raises:
+        SublaceError: If an argument is invalid, the extra is missing, the draws do not fit in
+            memory, or a minibatch chain diverges.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model, x = torch.nn.Linear(2, 1), torch.randn(30, 2)
+        >>> data, likelihood = (x, x[:, :1]), sublace.Gaussian(0.5)
+        >>> options = {"sampler": "metropolis", "chains": 2, "warmup": 10, "thinning": 1}
+        >>> posterior = sublace.mcmc(model, data, likelihood, **options)
+        >>> posterior.predict(x, samples=10).output_draws.shape
+        torch.Size([10, 30, 1])
     """
-    run, chains = SAMPLERS[one_of("sampler", sampler, SAMPLERS)], positive_integer("chains", chains)
-    arviz()
+    run = SAMPLERS[errors.one_of("sampler", sampler, SAMPLERS)]
+    chains, batched = errors.positive_integer("chains", chains), sampler in ON_MINIBATCHES
+    import_arviz()
     if sampler in ("nuts", "hmc"):
-        extra("pyro", "mcmc")
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+        errors.import_extra("pyro", "mcmc")
+    with open_problem(model, data, likelihood, forward, memory, seed, progress) as problem:
         over, device = problem.subset(subset), problem.network.device
-        each = 16 * chains * len(over)
+        draw_bytes = 16 * chains * len(over)
         if draws is None:
-            draws = max(_LEAST_DRAWS, min(_DRAWS, problem.budget // each))
-        schedule = Schedule(
-            max(_LEAST_DRAWS, positive_integer("draws", draws)),
-            non_negative_integer("warmup", warmup),
-            None if thinning is None else positive_integer("thinning", thinning),
-            None if step_size is None else positive_number("step_size", step_size),
-            positive_integer("tree_depth", tree_depth),
+            draws = max(_LEAST_DRAWS, min(_DRAWS, problem.budget // draw_bytes))
+        schedule = ChainSchedule(
+            max(_LEAST_DRAWS, errors.positive_integer("draws", draws)),
+            errors.non_negative_integer("warmup", warmup),
+            None if thinning is None else errors.positive_integer("thinning", thinning),
+            None if step_size is None else errors.positive_number("step_size", step_size),
+            errors.positive_integer("tree_depth", tree_depth),
             progress,
         )
         what = f"Keeping {chains} x {draws} draws of {len(over):,} coordinates"
-        require(each * draws, device, what, "Ask for fewer, or choose a smaller subset.")
-        size = positive_integer("batch_size", batch_size) if sampler.startswith("sg") else None
-        with targeted(problem, over, prior_precision, prior_mean, size) as target:
-            density = Whitened.of(target, target.laplace.structure).at_the_mode()
-            starts = density.starts(chains)
+        require(draw_bytes * draws, device, what, "Ask for fewer, or choose a smaller subset.")
+        size = errors.positive_integer("batch_size", batch_size) if batched else None
+        with open_log_posterior(problem, over, prior_precision, prior_mean, size) as log_posterior:
+            structure = log_posterior.laplace.structure
+            density = Whitened.of(log_posterior, structure).centre_on_mode()
+            starts = density.draw_starts(chains)
             if not whiten:
-                density, starts = Whitened(target, density.centre, None), density.coloured(starts)
-            found, diagnostics = run(density, starts, schedule)
-            changes = torch.cat([density.changes(chain) for chain in found.unbind(1)])
-            diagnostics |= _mixing(target, changes, chains)
+                density, starts = replace(density, root=None), density.apply_root(starts)
+            points, diagnostics = run(density, starts, schedule)
+            changes = torch.cat([density.changes(chain) for chain in points.unbind(1)])
+            diagnostics |= measure_mixing(log_posterior, changes, chains)
         facts = {
-            "sampler": f"{sampler}, {chains} chains of {len(found)} draws"
-            + (f", whitened by a {target.laplace.structure.name} Laplace fit" if whiten else ""),
+            "sampler": f"{sampler}, {chains} chains of {len(points)} draws"
+            + (f", whitened by a {structure.name} Laplace fit" if whiten else ""),
             "mixing": ", ".join(f"{name} {value:.4g}" for name, value in diagnostics.items()),
         }
         if not diagnostics["r_hat"] < _MIXED:
@@ -109,23 +131,5 @@ def mcmc(
                 f"{diagnostics['r_hat']:.2f}. Take more draws and warmup, or a smaller subset."
             )
             warnings.warn(facts["note"], stacklevel=2)
-        kept = Changes.of(changes.to(problem.network.dtype))
-        return Posterior(believed(problem, target, kept, "MCMC", facts, diagnostics, chains))
-
-
-def _mixing(target: Target, changes: Tensor, chains: int) -> dict[str, float]:
-    """Of some training predictions, and of some weights, which symmetries may keep apart."""
-    piece, columns = next(target.pieces()), []
-    for some in changes.split(target.points_at_once(piece)):
-        outputs = target.outputs(some, piece, {}).flatten(0, 1)
-        if isinstance(target.likelihood, Categorical):
-            outputs = target.likelihood.log_probs(outputs).clamp(min=-1e30)
-        columns.append(_spaced(outputs.reshape(len(some), -1)))
-    r_hat, ess = mixing(torch.cat(columns), chains)
-    weight_r_hat, weight_ess = mixing(_spaced(changes), chains)
-    return {"r_hat": r_hat, "ess": ess, "weight_r_hat": weight_r_hat, "weight_ess": weight_ess}
-
-
-def _spaced(columns: Tensor) -> Tensor:
-    count = columns.shape[1]
-    return columns[:, torch.arange(min(count, _CHECKED)) * count // min(count, _CHECKED)]
+        kept = WeightDistribution.of(changes.to(problem.network.dtype))
+        return to_posterior(problem, log_posterior, kept, "MCMC", facts, diagnostics, chains)

@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from sublace.beliefs.weights import Changes, Report, WeightBelief
-from sublace.errors import positive_integer
-from sublace.likelihoods import Likelihood
-from sublace.naming import SubsetLike
-from sublace.network import Forward
-from sublace.posterior import Posterior
+from sublace.base.errors import positive_integer
+from sublace.likelihoods import LikelihoodLike
+from sublace.model.network import Forward
+from sublace.posteriors.guard import warn_if_unsound
+from sublace.posteriors.posterior import Posterior
+from sublace.posteriors.weights import Report, WeightBackend, WeightDistribution
 from sublace.priors import PriorMean, PriorPrecision
-from sublace.problem import posed
+from sublace.problem import open_problem
+from sublace.subsets.naming import SubsetLike
 from sublace.training.trajectory import Trajectory
 
 
 def snapshots(
     model: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     subset: SubsetLike = "all",
     cycles: int = 10,
@@ -34,27 +35,44 @@ def snapshots(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """An ensemble of the weights after each cycle of SGD, whose rate follows a cosine to zero.
+    """Make an ensemble of the weights after each cycle of SGD (Huang et al. 2017).
+
+    SGD goes on from the trained weights, in a copy of the model. In each cycle its rate follows a
+    cosine to zero.
 
     Args:
-        cycles: How many there are. Each gives one draw of the posterior.
-        epochs: In each cycle.
-        learning_rate: At the start of each cycle.
+        cycles: How many cycles to run. Each gives one draw of the posterior.
+        epochs: How many epochs each cycle takes.
+        learning_rate: The rate at the start of each cycle. By default it is chosen as for `swag`.
 
     The other arguments are those of `swag`.
+
+    Returns:
+        A posterior that holds one draw for each cycle.
+
+    Raises:
+        SublaceError: If an argument is invalid, or SGD diverges.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model, x = torch.nn.Linear(2, 3), torch.randn(30, 2)
+        >>> data = x, torch.randint(3, (30,))
+        >>> posterior = sublace.snapshots(model, data, "categorical", cycles=3, epochs=1)
+        >>> posterior.predict(x).output_draws.shape
+        torch.Size([3, 30, 3])
     """
     cycles, epochs = positive_integer("cycles", cycles), positive_integer("epochs", epochs)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    with open_problem(model, data, likelihood, forward, memory, seed, progress) as problem:
         over = problem.subset(subset)
         path = Trajectory(problem, over, batch_size, learning_rate, prior_precision, prior_mean)
         ends = path.iterates(cycles, epochs, lambda time: (1 + math.cos(math.pi * time)) / 2)
-        changes = Changes.of(draws := torch.stack(list(ends)))
-        statistics = path.statistics(torch.cat([draws, changes.mean[None]]))
+        changes = WeightDistribution.of(draws := torch.stack(list(ends)))
+        buffers = path.statistics(torch.cat([draws, changes.mean[None]]))
         facts = {
             "prior": path.prior.describe(),
             "SGD": f"{cycles} cycles of {epochs} epochs, from the rate {path.rate:.3g}",
         }
-        report = Report("Snapshot", facts, path.prior.by_name(over))
-        return Posterior(
-            WeightBelief.of(problem, path.likelihood, over, changes, report, statistics=statistics)
-        )
+        report, likelihood = Report("Snapshot", facts, path.prior.by_name(over)), path.likelihood
+        backend = WeightBackend.of(problem, likelihood, over, changes, report, statistics=buffers)
+        warn_if_unsound(backend, problem)
+        return Posterior(backend)

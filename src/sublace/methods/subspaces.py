@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from sublace.errors import SublaceError, positive_integer
-from sublace.likelihoods import Likelihood
-from sublace.memory import require
-from sublace.naming import SubsetLike
-from sublace.network import Forward
+from sublace.base import randomness
+from sublace.base.errors import SublaceError, positive_integer
+from sublace.base.memory import require
+from sublace.base.progress import track_steps
+from sublace.likelihoods import LikelihoodLike
+from sublace.model.network import Forward
 from sublace.priors import PriorMean, PriorPrecision
-from sublace.problem import posed
-from sublace.progress import counted
-from sublace.subsets import Subset
-from sublace.subspaces import Subspace
+from sublace.problem import open_problem
+from sublace.subsets import Subset, Subspace
+from sublace.subsets.naming import SubsetLike
 from sublace.training.trajectory import Trajectory
 
 
 def trajectory_subspace(
     model: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     size: int,
     within: SubsetLike = "all",
@@ -40,16 +40,34 @@ def trajectory_subspace(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Subset:
-    """The `size` leading principal components of SGD's iterates.
+    """Find the span of the leading principal components of SGD's iterates (Izmailov et al. 2019).
+
+    SGD goes on from the trained weights at a constant rate, in a copy of the model.
 
     Args:
+        size: How many components to keep.
         within: The weights that SGD moves, in any form of `subset`.
-        epochs: Over which the iterates are spread. There is one for each, or twice `size` if more.
+        epochs: How many epochs to run. One iterate is kept for each, or twice `size` if more.
 
     The other arguments are those of `swag`.
+
+    Returns:
+        A subspace through the model's own weights, which any method takes as its `subset`.
+
+    Raises:
+        SublaceError: If an argument is invalid, the iterates do not fit in memory, or SGD diverges
+            or moves in fewer than `size` directions.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model, x = torch.nn.Linear(2, 3), torch.randn(30, 2)
+        >>> data = x, torch.randint(3, (30,))
+        >>> subspace = sublace.trajectory_subspace(model, data, "categorical", size=2, epochs=4)
+        >>> sublace.laplace(model, data, "categorical", subset=subspace).precision().shape
+        torch.Size([2, 2])
     """
     size, epochs = positive_integer("size", size), positive_integer("epochs", epochs)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    with open_problem(model, data, likelihood, forward, memory, seed, progress) as problem:
         over, count, network = problem.subset(within), max(epochs, 2 * size), problem.network
         what = f"Keeping {count} iterates of {len(over):,} coordinates"
         require(24 * count * len(over), network.device, what, "Choose fewer, with within=.")
@@ -66,7 +84,7 @@ def curve_subspace(
     model: nn.Module,
     other: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     epochs: int = 50,
     batch_size: int | None = None,
@@ -78,19 +96,37 @@ def curve_subspace(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Subset:
-    """The plane of a low-loss curve from `model` to `other` (Garipov et al. 2018).
+    """Find the plane of a low-loss curve from `model` to `other` (Garipov et al. 2018).
 
-    The curve is a quadratic Bezier curve, whose bend is trained by Adam on the loss at random
-    points along it. The first direction leads straight to `other`.
+    The curve is the quadratic Bezier curve `w(t) = (1 - t) w_model + t w_other + 2 t (1 - t) b`,
+    whose bend b is trained by Adam on the loss at random t between 0 and 1.
 
     Args:
         other: A second trained network of the same architecture.
-        learning_rate: By default a twentieth of the typical distance between their weights.
+        epochs: How many passes over the data train the bend.
+        learning_rate: Adam's first rate, which follows a cosine to zero. By default it is a
+            twentieth of the typical distance between a weight in one model and in the other.
 
     The other arguments are those of `swag`.
+
+    Returns:
+        A subspace through the model's own weights, which any method takes as its `subset`. The
+            first of its two directions leads straight to `other`.
+
+    Raises:
+        SublaceError: If an argument is invalid, the two models have different architectures or the
+            same weights, or training diverges.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model, x = torch.nn.Linear(2, 3), torch.randn(30, 2)
+        >>> data = x, torch.randint(3, (30,))
+        >>> other = torch.nn.Linear(2, 3)
+        >>> len(sublace.curve_subspace(model, other, data, "categorical", epochs=2))
+        2
     """
     epochs = positive_integer("epochs", epochs)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
+    with open_problem(model, data, likelihood, forward, memory, seed, progress) as problem:
         weights = problem.subset("all")
         start = weights.gather(problem.network.parameters)
         end = weights.gather(weights.parameters_of(other)).to(start) - start
@@ -103,13 +139,11 @@ def curve_subspace(
         bend, steps = torch.zeros_like(end), epochs * len(path.batches)
         optimiser = torch.optim.Adam([bend], path.rate)
         batches = islice(path.batches.forever(), steps)
-        for step, batch in zip(counted(steps, "Curve", progress), batches, strict=True):
-            time = float(torch.rand(()))
+        for step, batch in zip(track_steps(steps, "Curve", progress), batches, strict=True):
+            time = float(randomness.uniform())
             share = 2 * time * (1 - time)
             bend.grad = share * path.slope(time * end + share * bend, batch)[1]
             optimiser.param_groups[0]["lr"] = path.rate * (1 + math.cos(math.pi * step / steps)) / 2
             optimiser.step()
-        plane = torch.stack([end, bend])
-        return Subspace.spanned_by(
-            weights, plane, problem.network.dtype, "a low-loss curve's plane"
-        )
+        plane, dtype = torch.stack([end, bend]), problem.network.dtype
+        return Subspace.spanned_by(weights, plane, dtype, "a low-loss curve's plane")

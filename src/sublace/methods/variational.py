@@ -1,7 +1,4 @@
-"""Variational inference over any subset (Blundell et al. 2015; Titsias and Lazaro-Gredilla 2014).
-
-ELBO = E_q[log p(data | v) + log p(v)] + entropy(q)
-"""
+"""Variational inference (Blundell et al. 2015; Titsias and Lazaro-Gredilla 2014)."""
 
 from typing import Any
 
@@ -9,29 +6,30 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from sublace.beliefs.weights import Changes
-from sublace.curvature.fit import full_fits
-from sublace.errors import SublaceError, one_of, positive_integer, positive_number
-from sublace.likelihoods import Likelihood
-from sublace.naming import SubsetLike
-from sublace.network import Forward
-from sublace.posterior import Posterior
+from sublace.base.errors import SublaceError, one_of, positive_integer, positive_number
+from sublace.base.progress import track_steps
+from sublace.base.ranks import Ranks
+from sublace.fitting import full_fits
+from sublace.inference.log_posterior import open_log_posterior
+from sublace.inference.vi.families import FAMILIES, Family
+from sublace.inference.whitening import Whitened
+from sublace.likelihoods import LikelihoodLike
+from sublace.model.network import Forward
+from sublace.posteriors.posterior import Posterior
+from sublace.posteriors.report import to_posterior
+from sublace.posteriors.weights import WeightDistribution
 from sublace.priors import PriorMean, PriorPrecision
-from sublace.problem import posed
-from sublace.progress import counted
-from sublace.sampling.families import FAMILIES, Family
-from sublace.sampling.report import believed
-from sublace.sampling.target import Target, targeted
-from sublace.sampling.whitening import Whitened
+from sublace.problem import open_problem
+from sublace.subsets.naming import SubsetLike
 
-_PAIRS = 2
+_PAIRS = 2  # of opposite draws, in each step
 _PAIRS_FOR_THE_BOUND = 16
 
 
 def variational(
     model: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     subset: SubsetLike = "all",
     family: str = "mean_field",
@@ -43,58 +41,91 @@ def variational(
     prior_mean: PriorMean = None,
     forward: Forward | None = None,
     memory: float | None = None,
+    process_group: Any = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """The Gaussian that maximises the evidence lower bound, by reparameterised gradients.
+    """Fit the Gaussian that maximises the evidence lower bound (Blundell et al. 2015).
 
-    It starts at the mode, and `diagnostics` has an estimate of the final `elbo`.
+    For a Gaussian q over the subset's weights v, that bound is
+    `ELBO = E_q(log p(data | v) + log p(v)) + entropy(q)`. The fit starts at the posterior's mode,
+    and follows reparameterised gradients through the real network.
 
     Args:
-        family: A diagonal covariance (`"mean_field"`), that plus `rank` directions (`"low_rank"`),
-            or `"full"`.
-        steps: Of Adam, each on `batch_size` examples. The rate follows a cosine to zero.
-        learning_rate: In units of the Laplace posterior's standard deviations.
+        family: The form of the covariance: a diagonal (`"mean_field"`), that plus a few directions
+            (`"low_rank"`), or `"full"`.
+        rank: How many directions `"low_rank"` has.
+        steps: How many steps Adam takes. Its rate follows a cosine to zero.
+        batch_size: The most examples in a step, over all ranks. Each one's part is rounded up.
+        learning_rate: Adam's first rate, in units of the Laplace posterior's standard deviations.
 
-    The other arguments are those of `laplace`. A tuned prior or noise is the Laplace evidence's.
+    The other arguments are those of `laplace`. A prior or a noise that is to be tuned maximises the
+    Laplace evidence.
+
+    Returns:
+        The posterior, whose `diagnostics` have an estimate of the final `elbo`.
+
+    Raises:
+        SublaceError: If an argument is invalid, or the bound diverges.
+
+    Examples:
+        >>> import torch, sublace
+        >>> model, x = torch.nn.Linear(2, 3), torch.randn(30, 2)
+        >>> data = x, torch.randint(3, (30,))
+        >>> posterior = sublace.variational(model, data, "categorical", steps=10)
+        >>> list(posterior.diagnostics)
+        ['elbo']
     """
-    kind, rank = FAMILIES[one_of("family", family, FAMILIES)], positive_integer("rank", rank)
-    steps, rate = positive_integer("steps", steps), positive_number("learning_rate", learning_rate)
-    size = positive_integer("batch_size", batch_size)
-    with posed(model, data, likelihood, forward, memory, seed, progress) as problem:
-        over = problem.subset(subset)
+    args = model, data, likelihood, forward, memory, seed, progress, process_group
+    with open_problem(*args) as problem:
+        kind, rank = FAMILIES[one_of("family", family, FAMILIES)], positive_integer("rank", rank)
+        steps, size = positive_integer("steps", steps), positive_integer("batch_size", batch_size)
+        rate = positive_number("learning_rate", learning_rate)
+        over, ranks = problem.subset(subset), problem.ranks
         structure = "full" if family == "full" or full_fits(problem, over) else "diag"
-        with targeted(problem, over, prior_precision, prior_mean, size, structure) as target:
-            shape = Whitened.of(target, target.laplace.structure).at_the_mode()
-            spread, shift = kind(shape, min(rank, len(over))), torch.zeros_like(shape.centre)[None]
-            _optimise(target, shape, spread, shift, steps, rate)
-            mean = shape.changes(shift)
-            draws = (mean + spread.noise(1) for _ in range(_PAIRS_FOR_THE_BOUND))
-            expected = torch.cat([target.density(pair) for pair in draws]).mean()
-            constant = (len(over) + target.precisions.log().sum()) / 2
-            elbo = float(expected + spread.half_log_det() + constant)
+        prior = prior_precision, prior_mean
+        with open_log_posterior(problem, over, *prior, size, structure) as log_posterior:
+            whitened = Whitened.of(log_posterior, log_posterior.laplace.structure).centre_on_mode()
+            with ranks.drawing(alike=True):
+                gaussian = kind(whitened, min(rank, len(over)))
+            mean = _maximise_elbo(whitened, gaussian, steps, rate)
+            draws = (mean + _draw_alike(gaussian, 1, ranks) for _ in range(_PAIRS_FOR_THE_BOUND))
+            expected = torch.cat([log_posterior.density(pair) for pair in draws]).mean()
+            constant = (len(over) + log_posterior.precisions.log().sum()) / 2
+            elbo = float(expected + gaussian.half_log_det() + constant)
         dtype = problem.network.dtype
         # Laid out as they will be after loading, since a GPU rounds another layout differently.
-        parts = spread.spread()
+        parts = gaussian.covariance_factors()
         deviations, root = (None if t is None else t.detach().to(dtype).contiguous() for t in parts)
-        changes = Changes(mean[0].to(dtype), deviations, root)
+        changes = WeightDistribution(mean[0].to(dtype), deviations, root)
         facts = {"family": f"{family}, after {steps:,} steps", "ELBO": f"about {elbo:.1f}"}
-        return Posterior(believed(problem, target, changes, "Variational", facts, {"elbo": elbo}))
+        return to_posterior(problem, log_posterior, changes, "Variational", facts, {"elbo": elbo})
 
 
-def _optimise(
-    target: Target, shape: Whitened, spread: Family, shift: torch.Tensor, steps: int, rate: float
-) -> None:
-    parameters = [each.requires_grad_() for each in (shift, *spread.parameters)]
+def _maximise_elbo(whitened: Whitened, gaussian: Family, steps: int, rate: float) -> torch.Tensor:
+    """Train the `gaussian`'s covariance in place by Adam, together with a mean, and return that.
+
+    The mean is a (1, coordinate) change of the trained weights. It starts at the `whitened` centre.
+    """
+    log_posterior, shift = whitened.target, torch.zeros_like(whitened.centre)[None]
+    ranks = log_posterior.problem.ranks
+    parameters = [each.requires_grad_() for each in (shift, *gaussian.parameters)]
     optimiser = torch.optim.Adam(parameters, rate, betas=(0.9, 0.99), maximize=True)
-    schedule, minibatches = CosineAnnealingLR(optimiser, steps), target.minibatches()
-    for _ in counted(steps, "Variational", target.problem.progress):
+    schedule, minibatches = CosineAnnealingLR(optimiser, steps), log_posterior.minibatches()
+    for _ in track_steps(steps, "Variational", log_posterior.problem.progress):
         optimiser.zero_grad()
         with torch.enable_grad():
-            changes = shape.changes(shift) + spread.noise(_PAIRS)
-            value, gradient = target(changes, next(minibatches))
+            changes = whitened.changes(shift) + _draw_alike(gaussian, _PAIRS, ranks)
+            value, gradient = log_posterior(changes, next(minibatches))
             if not value.isfinite().all():
                 raise SublaceError("The ELBO diverged. Lower learning_rate, or narrow the prior.")
-            ((changes * gradient).sum() / len(changes) + spread.half_log_det()).backward()
+            ((changes * gradient).sum() / len(changes) + gaussian.half_log_det()).backward()
         optimiser.step()
         schedule.step()
+    return whitened.changes(shift)
+
+
+def _draw_alike(gaussian: Family, pairs: int, ranks: Ranks) -> torch.Tensor:
+    """Draw the same pairs of offsets on every rank, so that all score their shards at one point."""
+    with ranks.drawing(alike=True):
+        return gaussian.draw_offsets(pairs)

@@ -3,7 +3,8 @@
 from matplotlib.axes import Axes
 
 
-def given_or_new(ax: Axes | None) -> Axes:
+def ensure_axes(ax: Axes | None) -> Axes:
+    """Return `ax`, or the axes of a new pyplot figure if it is None."""
     if ax is not None:
         return ax
     from matplotlib import pyplot  # which picks a backend, so only where it is needed

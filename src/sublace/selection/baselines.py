@@ -1,4 +1,4 @@
-"""Rules that know nothing of the posterior."""
+"""Baseline selection rules, which know nothing of the posterior."""
 
 import numpy as np
 import torch
@@ -7,17 +7,17 @@ from sublace.selection.request import Choice, Request
 
 
 def magnitude(request: Request) -> Choice:
-    """The weights of the largest absolute value."""
+    """Choose the weights of the largest absolute value."""
     return request.best(request.weights.abs_())
 
 
 def random(request: Request) -> Choice:
-    """Uniformly, without replacement."""
+    """Choose weights uniformly at random, without replacement."""
     generator = np.random.default_rng(request.problem.seed)
     indices = generator.choice(len(request.candidates), request.size, replace=False)
     return Choice(request.candidates, torch.from_numpy(np.sort(indices)))
 
 
 def gradient(request: Request) -> Choice:
-    """The largest mean squared gradient of the outputs (Raha et al. 2026)."""
+    """Choose the weights of the largest mean squared output gradient (Raha et al. 2026)."""
     return request.best(request.squared_gradients)

@@ -1,4 +1,4 @@
-"""Functions of I + W W^T that need only the small matrix W^T W."""
+"""The Woodbury identity, which inverts I + W W^T for a tall W through the small matrix W^T W."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,18 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Woodbury:
+    """The small matrices that give the inverse of I + W W^T, its root and its log-determinant."""
+
     root: Tensor
-    """C, with (I + W W^T)^(-1/2) = I - W C W^T. Unlike M, it loses no small variance."""
+    """The matrix C with (I + W W^T)^(-1/2) = I - W C W^T. Unlike M, it loses no small variance."""
     inverse: Tensor
-    """M, with (I + W W^T)^-1 = I - W M W^T."""
+    """The matrix M with (I + W W^T)^-1 = I - W M W^T."""
     log_det: float
+    """The log-determinant of I + W W^T, summed over the batch."""
 
     @classmethod
     def of(cls, gram: Tensor, dtype: torch.dtype) -> "Woodbury":
-        """From a batch of float64 matrices W^T W."""
+        """Build the matrices in `dtype`, from a batch of float64 Gram matrices W^T W."""
         values, vectors = torch.linalg.eigh(gram)
         grown = 1 + values.clamp(min=0)
         root, inverse = (

@@ -1,21 +1,24 @@
 """The training data in minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
 
-from sublace.data.batch import Batch, join, leaves
-from sublace.errors import positive_integer
+from sublace.base import randomness
+from sublace.base.errors import positive_integer
+from sublace.data.batch import Batch, join_batches, tensor_leaves
+from sublace.data.digest import Digest
+from sublace.model.runner import Runner
 from sublace.problem import Problem
-from sublace.runner import Runner
 
 
 class Minibatches:
-    """Data that fit half the budget are held, and shuffled. Others come in their loader's order.
+    """The training data in batches of about `size` examples. Its length is that of an epoch.
 
-    So does a loader that augments its examples, which shows as two passes that differ.
+    Data that fit half the memory budget are held, and shuffled for each epoch. Others come in
+    their loader's order. So do those of a loader that augments its examples, which shows as two
+    passes that differ.
     """
 
     def __init__(self, problem: Problem, size: int) -> None:
@@ -33,45 +36,58 @@ class Minibatches:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        """One epoch, to train on."""
+        """Yield one epoch to train on, with a lone example doubled unless the batch size is 1."""
         runner = self._problem.runner
-        return (not_alone(runner, b) if self._size > 1 else b for b in self.each_once())
+        return (double_if_single(runner, b) if self._size > 1 else b for b in self.each_once())
 
     def each_once(self) -> Iterator[Batch]:
+        """Yield one epoch, in which every example comes exactly once."""
         if self._held is None:
             return self._problem.runner.chunks(self._problem.data, lambda _: self._size)
         # Of nearly equal sizes, so that no step rests on a few examples.
-        return map(self._held.rows, torch.randperm(self.examples).tensor_split(self._count))
+        return map(self._held.rows, randomness.permutation(self.examples).tensor_split(self._count))
 
     def forever(self) -> Iterator[Batch]:
+        """Yield the batches of one epoch after another, without end."""
         while True:
             yield from self
 
     def _all_at_once(self) -> Batch | None:
+        """Return all the data as one batch, or None if they are too large, ragged or augmented."""
         problem, first = self._problem, self._problem.data.first
         if not (first.joinable and problem.runner.divisible(first)):
             return None
         batches, room = [], problem.budget // 2
         for batch in problem.data:
-            room -= sum(tensor.nbytes for tensor in _tensors(batch))
+            room -= sum(tensor.nbytes for tensor in tensor_leaves((batch.inputs, batch.targets)))
             if room < 0 or batch.signature() != first.signature():
                 return None
             batches.append(batch.copy())
-        again = sum(map(_total, problem.data))
-        same = math.isclose(sum(map(_total, batches)), again, rel_tol=1e-11)
-        return join(batches) if same else None
+        same = _digest(batches).matches(_digest(problem.data), ordered=False, tolerance=1e-11)
+        return join_batches(batches) if same and batches else None
 
 
-def not_alone(runner: Runner, batch: Batch) -> Batch:
-    """A lone example twice: BatchNorm cannot train on one, and `squeeze()` would drop its axis."""
+def own_batch_size(problem: Problem, size: int) -> int:
+    """Return this rank's part, rounded up, of a minibatch of `size` examples from all the ranks."""
+    if problem.ranks.size == 1:
+        return size
+    steps = math.ceil(problem.count(problem.data) / positive_integer("batch_size", size))
+    return math.ceil((problem.data.examples or 1) / steps)
+
+
+def double_if_single(runner: Runner, batch: Batch) -> Batch:
+    """Return a batch of one example with that example twice, and any other batch unchanged.
+
+    BatchNorm cannot train on one example, and `squeeze()` would drop its axis.
+    """
     return batch[[0, 0]] if len(batch) == 1 and runner.divisible(batch) else batch
 
 
-def _tensors(batch: Batch) -> list[Tensor]:
-    return [leaf for leaf in leaves((batch.inputs, batch.targets)) if isinstance(leaf, Tensor)]
-
-
-def _total(batch: Batch) -> float:
-    """A sum that the examples' order leaves alone, and that a flip or a crop changes."""
-    rows = (tensor.reshape(len(batch), -1).double() for tensor in _tensors(batch))
-    return sum(float(row.abs().sum(0) @ torch.arange(1, row.shape[1] + 1).to(row)) for row in rows)
+def _digest(batches: Iterable[Batch]) -> Digest:
+    """Digest a weighted sum of each example's entries, which a flip or a crop changes."""
+    digest = Digest()
+    for batch in batches:
+        for tensor in tensor_leaves((batch.inputs, batch.targets)):
+            rows = tensor.reshape(len(batch), -1).double()
+            digest.add(rows.abs() @ torch.arange(1, rows.shape[1] + 1).to(rows))
+    return digest

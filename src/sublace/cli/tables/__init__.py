@@ -1,0 +1,1 @@
+"""The work of `sublace fit` and `sublace predict`, which docs/tables.md describes."""

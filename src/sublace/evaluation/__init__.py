@@ -1,0 +1,1 @@
+"""Scores of predictions on labelled data, and measures of how good a subset is."""

@@ -1,0 +1,1 @@
+"""Inference beyond Laplace: the exact density, samplers, variational fits, Gaussian processes."""

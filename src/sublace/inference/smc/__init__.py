@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo, which carries particles from the prior to the posterior."""

@@ -1,0 +1,1 @@
+"""Variational inference, which fits a Gaussian by maximising the evidence lower bound."""

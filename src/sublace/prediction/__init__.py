@@ -1,0 +1,1 @@
+"""Turns a distribution over weights into one over outputs, and that into predictions."""

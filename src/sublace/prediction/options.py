@@ -1,0 +1,56 @@
+"""The options of a prediction, and their checks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sublace.base.errors import SublaceError, one_of, positive_integer
+from sublace.base.progress import track_examples
+from sublace.data.batch import Batch
+from sublace.likelihoods.links import LINKS
+from sublace.model.reader import Reader
+from sublace.prediction.linearised import DIRECTIONS
+
+METHODS = ("auto", "glm", "top_glm", "mc_glm", "lr_glm", "mc", "mean", "map")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `Posterior.predict`, which describes them. They are checked here."""
+
+    method: str = "auto"
+    samples: int | None = None
+    link: str = "auto"
+    covariance: str | None = None
+    rank: int | None = None
+    directions: str = "predictive"
+    seed: int = 0
+    memory: float | None = None
+    progress: bool | None = None
+    watchers: tuple[Callable[[Batch], None], ...] = ()
+    """Functions that are shown each chunk of the inputs once it has been predicted."""
+    lazy_novelty: bool = True
+    """Whether a Laplace prediction keeps its inputs, to find their novelty if that is read."""
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        one_of("link", self.link, LINKS)
+        one_of("directions", self.directions, DIRECTIONS)
+        if self.samples is not None:
+            positive_integer("samples", self.samples)
+        if self.rank is not None:
+            positive_integer("rank", self.rank)
+        if self.method != "lr_glm" and (self.rank or self.directions != "predictive"):
+            raise SublaceError('rank and directions are for method="lr_glm". Pass that too.')
+        if self.covariance is not None:
+            one_of("covariance", self.covariance, ["outputs", "joint"])
+            if self.method in ("map", "mean"):
+                raise SublaceError(f'method="{self.method}" is one network, and has no covariance.')
+
+    def read(self, inputs: Reader) -> Iterator[Batch]:
+        """Iterate over the inputs to predict, with any progress bar."""
+        return track_examples(inputs, "Predicting", inputs.expected_examples, self.progress)
+
+    def show(self, chunk: Batch) -> None:
+        """Show the watchers a chunk that has just been predicted."""
+        for watch in self.watchers:
+            watch(chunk)

@@ -1,1 +1,0 @@
-"""What `sublace fit` and `sublace predict` do, described in docs/tables.md."""
