@@ -63,10 +63,22 @@ def _check_integer(argument: str, value: object, least: int, kind: str) -> int:
 
 def positive_number(argument: str, value: object) -> float:
     """Return `value` as a finite float above 0, or raise an error that names the `argument`."""
+    return _check_number(argument, value, math.ulp(0), "positive")
+
+
+def non_negative_number(argument: str, value: object) -> float:
+    """Return `value` as a finite float of at least 0, or raise an error naming the `argument`."""
+    return _check_number(argument, value, 0, "non-negative")
+
+
+def _check_number(argument: str, value: object, least: float, kind: str) -> float:
+    """Return `value` as a finite float of at least `least`, a bound that errors call `kind`."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise SublaceError(f"{argument} must be a positive, finite number, not {value!r}.")
+    if isinstance(value, bool) or not (
+        isinstance(value, Real) and least <= float(value) < math.inf
+    ):
+        raise SublaceError(f"{argument} must be a {kind}, finite number, not {value!r}.")
     return float(value)
 
 

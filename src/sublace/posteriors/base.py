@@ -24,7 +24,7 @@ from sublace.data.batch import Batch, clone_leaves
 from sublace.likelihoods import Likelihood, LikelihoodLike
 from sublace.likelihoods.registry import decode_likelihood, encode_likelihood
 from sublace.model.borrowing import BORROWING
-from sublace.model.network import Forward, Network
+from sublace.model.network import Forward, Network, copy_model
 from sublace.model.reader import Reader
 from sublace.model.recorder import recording_passes
 from sublace.model.runner import Runner
@@ -51,6 +51,8 @@ class FittedModel:
 
     runner: Runner
     fingerprint: Fingerprint
+    origin: Fingerprint | None = None
+    """That of the user's own model, if this one is a private copy whose weights have drifted."""
 
     @classmethod
     def of(cls, runner: Runner) -> Self:
@@ -61,6 +63,16 @@ class FittedModel:
     def wrap(cls, model: nn.Module, forward: Forward | None, likelihood: Likelihood) -> Self:
         """Hold a user's model, whose outputs are those of this `likelihood`."""
         return cls.of(Runner(Network(model, forward, likelihood.output_forms)))
+
+    def moved_to(self, weights: Weights) -> Self:
+        """Hold a private copy of the model, in which the named parameters have other values."""
+        network = self.network
+        copy = Network(copy_model(network.model), network.forward, private=True)
+        for name, weight in weights.items():
+            copy.parameters[name].data = weight.to(copy.parameters[name])
+        runner = Runner(Network(copy.model, network.forward, network.results.forms))
+        runner.input_form, runner.uncut = self.runner.input_form, self.runner.uncut
+        return replace(self.of(runner), origin=self.origin or self.fingerprint)
 
     @property
     def network(self) -> Network:
@@ -259,7 +271,7 @@ class PosteriorBackend(ABC):
             "output_forms": self.fitted.network.results.forms,
             "input_form": self.fitted.runner.input_form,
             "uncut": self.fitted.runner.uncut,
-            "fingerprint": self.fitted.fingerprint,
+            "fingerprint": self.fitted.origin or self.fitted.fingerprint,
         }
 
     @property

@@ -164,12 +164,16 @@ class LaplaceBackend(PosteriorBackend):
             "novelty": asdict(self.fit.novelty),
         }
         tensors = add_prefix("structure", structure.tensors()) | add_prefix("prior", vectors)
+        if self.fitted.origin:
+            tensors |= add_prefix("moved", self.mean())
         return header, tensors | add_prefix("subset", self.subset.tensors())
 
     @classmethod
     def decode(cls, contents: Contents, arguments: LoadArguments) -> Self:
         header, tensors = contents
         fitted, saved, record = arguments.bind_model(header), header["prior"], header["record"]
+        if moved := select_prefix("moved", tensors):
+            fitted = fitted.moved_to(moved)
         device = fitted.network.device
         subset = decode_subset(contents).to(device)
         prior = Prior.decode((saved, select_prefix("prior", tensors)), subset.sizes)

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, overload
 
 from torch import Tensor, nn
 
 from sublace.base import files
-from sublace.base.errors import SublaceError, non_negative_integer, positive_integer, probability
+from sublace.base.errors import (
+    SublaceError,
+    non_negative_integer,
+    non_negative_number,
+    positive_integer,
+    probability,
+)
 from sublace.base.isolation import cpu_by_default
 from sublace.calibration.step import decode_steps
-from sublace.fitting import extend_fit
 from sublace.likelihoods import Likelihood, LikelihoodLike
 from sublace.model.network import Forward
-from sublace.posteriors.base import FittedModel, LoadArguments, PosteriorBackend
+from sublace.posteriors.base import LoadArguments, PosteriorBackend
 from sublace.posteriors.density import among_weights, score_weights
 from sublace.posteriors.laplace import LaplaceBackend
 from sublace.posteriors.migration import upgrade_header
 from sublace.posteriors.serving import serve
 from sublace.posteriors.summary import format_facts
+from sublace.posteriors.updating import update_laplace
 from sublace.prediction.differentiable import wants_gradient
 from sublace.prediction.options import Options
 from sublace.prediction.prediction import Prediction
 from sublace.priors import Precisions, PriorPrecision
-from sublace.problem import open_problem
+from sublace.problem import Problem, open_problem
 from sublace.serving.module import ServedModel
 from sublace.structures.record import Fit, NoveltyBaseline
 from sublace.subsets import Subset
@@ -334,6 +341,7 @@ class Posterior:
         self,
         data: Any,
         *,
+        drift: float = 0.0,
         model: nn.Module | None = None,
         memory: float | None = None,
         process_group: Any = None,
@@ -348,6 +356,9 @@ class Posterior:
 
         Args:
             data: The new data alone.
+            drift: The variance of a Wiener step that each random weight takes first, so that old
+                data fade. Above zero, the mean also follows the new data as in a Kalman filter, on
+                a private copy of the model. The evidence and the work of `calibrate` are dropped.
             model: For continual learning, the model after training on them. The new posterior is
                 centred on its weights, at which the new curvature is taken (Ritter et al. 2018).
                 The work of `calibrate` belongs to the old weights, and is dropped.
@@ -356,23 +367,17 @@ class Posterior:
             A new posterior. This one is left as it is.
 
         Raises:
-            SublaceError: If the fitted model has changed, and no `model` is given.
+            SublaceError: If the fitted model has changed and no `model` is given, or if the
+                structure cannot drift.
         """
         backend = self._laplace("update")
-        network = backend.fitted.network
-        latest = network.model if model is None else model
-        with open_problem(
-            latest, data, self.likelihood, network.forward, memory, seed, progress, process_group
-        ) as problem:
-            problem.network.results = network.results  # as the earlier curvature read them
-            if model is None:
-                backend.fitted.check(thoroughly=True)
-            backend.subset.parameters_of(latest)
-            now = FittedModel.of(problem.runner)
-            fit = replace(backend.fit, structure=backend.fit.structure.to(problem.network.device))
-            fit = extend_fit(fit, problem, moved := now.fingerprint != backend.fitted.fingerprint)
-            steps = tuple(step for step in backend.steps if not (step.adaptive and moved))
-            return Posterior(LaplaceBackend.around(fit, steps, now))
+        shared = backend.fitted.network.forward, memory, seed, progress, process_group
+
+        def open_with(latest: nn.Module) -> AbstractContextManager[Problem]:
+            return open_problem(latest, data, self.likelihood, *shared)
+
+        drift = non_negative_number("drift", drift)
+        return Posterior(update_laplace(backend, model, drift, open_with))
 
     def penalty(self, model: nn.Module) -> Tensor:
         """Return `(v - w)^T P (v - w) / 2`, which measures how far a model's weights v have moved.

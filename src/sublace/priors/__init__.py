@@ -111,6 +111,10 @@ class Prior:
         per_weight = tuple(factor * each for each in self.per_weight)
         return replace(self, precisions=precisions, per_weight=per_weight)
 
+    def drifted(self, variance: float) -> Self:
+        """Return the prior with `variance` added to that of every coordinate."""
+        return self.with_precisions([each / (1 + variance * each) for each in self.values])
+
     def by_name(self, subset: Subset) -> Precisions:
         """Return the one precision, that of each parameter by name, or those of the weights."""
         if self.per_weight:

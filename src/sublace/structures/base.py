@@ -112,6 +112,13 @@ class Structure(ABC):
         A change of the likelihood's noise scales the curvature in that way.
         """
 
+    def drifted(self, variance: float) -> Self:
+        """Return the structure with `variance` added to that of every coordinate."""
+        raise SublaceError(
+            f'structure="{self.name}" cannot hold the covariance after a drift. Fit with "full", '
+            '"diag", "kfac", "ekfac" or "low_rank", or call subnetwork.'
+        )
+
     def with_prior_times(self, factor: float) -> Self:
         """Return the structure with its prior's precision multiplied by `factor`."""
         return self if factor == 1 else self.with_prior(self.prior.scaled(factor))

@@ -14,6 +14,7 @@ from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import weighted_gram
 from sublace.priors import Prior
 from sublace.structures.base import HeadVariances, Structure, lazy_property, scale_tensor, sum_logs
+from sublace.structures.drift import drift_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Diagonal(Structure):
 
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         return replace(self, prior=prior, curvature=scale_tensor(self.curvature, scale))
+
+    def drifted(self, variance: float) -> Self:
+        curvature = drift_values(self.curvature, self.prior.diagonal(self.curvature), variance)
+        return replace(self, prior=self.prior.drifted(variance), curvature=curvature)
 
     def whiten_jacobian(self, jacobian: Jacobian, entries: int) -> Iterator[Tensor]:
         for span, slab in jacobian.slabs(entries):

@@ -53,6 +53,13 @@ class Full(Structure):
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         return replace(self, prior=prior, curvature=scale_tensor(self.curvature, scale))
 
+    def drifted(self, variance: float) -> Self:
+        spread = 1 + variance * self.prior.diagonal(self.curvature)
+        factor, _ = cholesky_with_jitter(variance * self.curvature, spread)
+        drifted = torch.cholesky_solve(self.curvature, factor) / spread
+        prior = self.prior.drifted(variance)
+        return replace(self, prior=prior, curvature=(drifted + drifted.T) / 2)
+
     def whiten_jacobian(self, jacobian: Jacobian, entries: int) -> Iterator[Tensor]:
         rows = jacobian.dense()
         factor = self._solving_factor if rows.dtype == torch.float32 else self._factor

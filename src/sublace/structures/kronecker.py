@@ -21,6 +21,7 @@ from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import weighted_gram
 from sublace.priors import Prior
 from sublace.structures.base import HeadVariances, Structure, lazy_property, scale_tensor, sum_logs
+from sublace.structures.drift import drift_values
 from sublace.structures.eigendecomposition import decompose_layers, sum_rotated_diagonals
 from sublace.subsets import Block, Subset
 
@@ -117,6 +118,11 @@ class Kfac(Layered):
         return replace(
             self, eigenvalues=sum_rotated_diagonals(passes, self.layers, self.eigenvalues)
         )
+
+    def drifted(self, variance: float) -> Self:
+        parts = zip(self.layers, self.eigenvalues, strict=True)
+        drifted = tuple(drift_values(v, self._by_name[b.weight], variance) for b, v in parts)
+        return replace(self, prior=self.prior.drifted(variance), eigenvalues=drifted)
 
     def apply_covariance_root(self, noise: Tensor) -> Tensor:
         parts = zip(self.layers, self._split_noise(noise), self._variances, strict=True)

@@ -19,6 +19,7 @@ from sublace.curvature.passes import DataPasses
 from sublace.jacobians.jacobian import Jacobian
 from sublace.priors import Prior
 from sublace.structures.base import Structure, lazy_property, sum_logs
+from sublace.structures.drift import drift_rows
 from sublace.structures.solvers import find_leading_eigenpairs
 from sublace.structures.woodbury import Woodbury
 
@@ -79,6 +80,13 @@ class LowRank(Structure):
 
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         return replace(self, prior=prior, eigenvalues=self.eigenvalues * scale)
+
+    def drifted(self, variance: float) -> Self:
+        rows = self.eigenvectors.double() * self.eigenvalues.double().sqrt()[:, None]
+        rows = drift_rows(rows, self.prior.diagonal(rows), variance)
+        _, roots, vectors = (t.to(self.like) for t in torch.linalg.svd(rows, full_matrices=False))
+        prior = self.prior.drifted(variance)
+        return replace(self, prior=prior, eigenvalues=roots**2, eigenvectors=vectors.contiguous())
 
     def apply_covariance_root(self, noise: Tensor) -> Tensor:
         return self._shrink(noise) * self._deviations

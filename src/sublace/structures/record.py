@@ -36,8 +36,8 @@ class Record:
         """Return the training data's log-likelihood, or raise an error if an update has lost it."""
         if self.log_likelihood is None:
             raise SublaceError(
-                "This posterior was updated at other weights, so it has no evidence. Fit all the "
-                "data at once to get one."
+                "This posterior was updated at other weights or after a drift, so it has no "
+                "evidence. Fit all the data at once to get one."
             )
         return self.log_likelihood
 

@@ -27,6 +27,7 @@ from sublace.priors import Prior
 from sublace.structures.base import Structure, lazy_property, sum_logs
 from sublace.structures.complexity import Complexity, limit_to_accurate, spectral_complexity
 from sublace.structures.core_rows import CoreRows
+from sublace.structures.drift import drift_rows, drift_values
 from sublace.structures.full import cholesky_with_jitter, describe_jitter
 from sublace.structures.widening import widen_rows
 from sublace.subsets import Eigenbasis, Subset
@@ -136,6 +137,21 @@ class Remainder(Structure):
 
     def with_prior(self, prior: Prior, scale: float = 1.0) -> Self:
         return replace(self, prior=prior, scale=self.scale * scale)
+
+    def drifted(self, variance: float) -> Self:
+        """Drift the root [L^T B] and the diagonals, which leaves a precision of the same form."""
+        solver, size, prior = self._conditioned, len(self.core), self.prior.drifted(variance)
+        root = torch.cat([solver.factor.T, solver.coupling], dim=1)
+        root = drift_rows(root, torch.cat([root.new_zeros(size), solver.schur]), variance)
+        rows = root[:, :size].T @ root
+        rows.diagonal().sub_(prior.at(self.core))
+        rest_prior = self.prior.at(self.coupled)
+        unexplained = drift_values(solver.schur - rest_prior, rest_prior, variance)
+        coupled = root[:, size:].square().sum(0) + unexplained
+        outer = drift_values(self.scale * self.diagonal, self.prior.diagonal(self.like), variance)
+        outer[self._listed] = torch.cat([rows.diagonal(), coupled]).clamp(min=0).to(outer)
+        parts: Any = {"diagonal": outer, "rows": rows, "coupled_diagonal": coupled}
+        return replace(self, prior=prior, scale=1.0, **parts)
 
     def without_core(self) -> Self:
         """Return the diagonal alone, which in the Kronecker eigenbasis is EKFAC."""
