@@ -21,10 +21,10 @@ from sublace.model.borrowing import unfused_attention
 from sublace.model.outputs import COUPLED_OUTPUTS, Outputs
 from sublace.model.reader import Reader
 from sublace.prediction import glm
+from sublace.prediction.columns import outputs_from_columns
 from sublace.prediction.differentiable import differentiate_in_inputs
 from sublace.prediction.head import predict_from_head
 from sublace.prediction.linearised import Directions, find_predictive_directions, linearise_chunks
-from sublace.prediction.moments import outputs_from_columns
 from sublace.prediction.novelty import InUse, LazyNovelty
 from sublace.prediction.options import Options
 from sublace.prediction.prediction import Prediction, apply_link

@@ -18,7 +18,7 @@ from sublace.jacobians.tangents import Tangents
 from sublace.likelihoods import Likelihood
 from sublace.model.outputs import Outputs
 from sublace.model.probing import nearly_equal
-from sublace.prediction.moments import outputs_from_columns
+from sublace.prediction.columns import outputs_from_columns
 
 _LONG_STEP = 10
 _FEWEST_DRAWS = 10
