@@ -18,10 +18,13 @@ from sublace.likelihoods import (
 from sublace.methods.calibrate import calibrate
 from sublace.methods.derive import derive
 from sublace.methods.ensemble import dropout, ensemble
+from sublace.methods.functional_prior import functional_prior
 from sublace.methods.gaussian_process import gaussian_process
 from sublace.methods.laplace import laplace
+from sublace.methods.masksembles import masksembles
 from sublace.methods.mcmc import mcmc
 from sublace.methods.mixed_effects import mixed_effects
+from sublace.methods.noise_contrastive import noise_contrastive
 from sublace.methods.prior import prior
 from sublace.methods.prune import prune
 from sublace.methods.smc import smc
@@ -30,6 +33,7 @@ from sublace.methods.subnetwork import select, subnetwork
 from sublace.methods.subspaces import curve_subspace, trajectory_subspace
 from sublace.methods.swag import SwagCollector, swag
 from sublace.methods.train import train
+from sublace.methods.tying import tie_weights
 from sublace.methods.variational import variational
 from sublace.moved import register_moved_names
 from sublace.posteriors.posterior import Posterior, load
@@ -67,11 +71,14 @@ __all__ = [
     "dropout",
     "ensemble",
     "evaluate",
+    "functional_prior",
     "gaussian_process",
     "laplace",
     "load",
+    "masksembles",
     "mcmc",
     "mixed_effects",
+    "noise_contrastive",
     "prior",
     "prune",
     "select",
@@ -79,6 +86,7 @@ __all__ = [
     "snapshots",
     "subnetwork",
     "swag",
+    "tie_weights",
     "train",
     "trajectory_subspace",
     "variational",

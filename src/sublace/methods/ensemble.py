@@ -15,7 +15,7 @@ from sublace.model.reader import Reader
 from sublace.posteriors.base import FittedModel, PosteriorBackend
 from sublace.posteriors.dropout import DropoutBackend, no_dropout
 from sublace.posteriors.ensemble import EnsembleBackend
-from sublace.posteriors.networks import PointEstimate
+from sublace.posteriors.networks import PointEstimate, SampledNetworks
 from sublace.posteriors.posterior import Posterior
 from sublace.prediction.options import Options
 from sublace.prediction.prediction import Prediction
@@ -71,7 +71,7 @@ def ensemble(
                 "Give all members the same kind."
             )
     if networks := [backend for backend in backends if type(backend) is PointEstimate]:
-        settings = _infer_settings(EnsembleBackend.of(backends), networks[0], validation)
+        settings = settings_from_data(EnsembleBackend.of(backends), networks[0], validation)
         backends = [replace(b, **settings) if type(b) is PointEstimate else b for b in backends]
     return Posterior(EnsembleBackend.of(backends))
 
@@ -113,7 +113,7 @@ def dropout(
     backend = DropoutBackend(FittedModel.wrap(model, forward, likelihood), likelihood, 1)
     if validation is None and not any(map(_has_dropout, model.modules())):
         raise no_dropout()
-    return Posterior(replace(backend, **_infer_settings(backend, backend, validation)))
+    return Posterior(replace(backend, **settings_from_data(backend, backend, validation)))
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -123,7 +123,9 @@ def _has_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
-def _infer_settings(whole: PosteriorBackend, network: PointEstimate, data: Any) -> dict[str, Any]:
+def settings_from_data(
+    whole: PosteriorBackend, network: SampledNetworks, data: Any
+) -> dict[str, Any]:
     """Return the `likelihood` and `arity` fields that validation `data`, if any, give a `network`.
 
     The likelihood gains its class axis, or a noise from the residuals of the `whole` posterior. The

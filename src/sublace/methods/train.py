@@ -94,10 +94,10 @@ def train(
     epochs, patience = positive_integer("epochs", epochs), positive_integer("patience", patience)
     rate = positive_number("learning_rate", learning_rate)
     every = positive_integer("evidence_every", evidence_every)
-    decay = _check_decay(weight_decay, prior_precision)
+    decay = check_decay(weight_decay, prior_precision)
     args = model, data, likelihood, forward, memory, seed, progress
     with open_problem(*args, validation=validation) as problem:
-        _warn_of_scale(problem)
+        warn_of_scale(problem)
         batches = Minibatches(problem, batch_size)
         decay *= problem.mean_weight  # so that a weight counts as that many rows in the mean
         descent, learner = _start_descent(problem, batches.examples, decay, prior_precision)
@@ -129,7 +129,7 @@ def train(
         return descent.network.model.eval()
 
 
-def _check_decay(weight_decay: float | None, prior_precision: PriorPrecision | None) -> float:
+def check_decay(weight_decay: float | None, prior_precision: PriorPrecision | None) -> float:
     """Return the weight decay, after checking that it goes with the `prior_precision`."""
     learns = isinstance(prior_precision, str)
     if learns:
@@ -167,7 +167,7 @@ def _was_learned(value: object) -> bool:
     return isinstance(value, dict) and value.keys() == {"likelihood", "prior_precision"}
 
 
-def _warn_of_scale(problem: Problem) -> None:
+def warn_of_scale(problem: Problem) -> None:
     """Warn if real targets have a scale or an offset that the model's first outputs lack.
 
     Adam's steps have a fixed length, so they can neither reach such targets nor resolve them.

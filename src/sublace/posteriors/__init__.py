@@ -4,6 +4,6 @@ There is a backend for each way to predict, and not for each method. Importing o
 `kind` be opened.
 """
 
-from sublace.posteriors import dropout, ensemble, gaussian_process, laplace, weights
+from sublace.posteriors import dropout, ensemble, gaussian_process, laplace, masks, weights
 
-__all__ = ["dropout", "ensemble", "gaussian_process", "laplace", "weights"]
+__all__ = ["dropout", "ensemble", "gaussian_process", "laplace", "masks", "weights"]

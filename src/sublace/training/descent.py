@@ -69,6 +69,17 @@ class Descent:
                 total += float(self.loss(double_if_single(problem.runner, chunk))) * len(chunk)
         return total
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Return the trained parameters, and the buffers that have moved, as BatchNorm's do."""
+        now = dict(self.network.model.named_buffers())
+        moved = {
+            name: now[name]
+            for name, was in self._problem.network.model.named_buffers()
+            if was.layout == torch.strided and now[name].shape == was.shape
+            if not now[name].equal(was.to(now[name].device))
+        }
+        return {name: tensor.detach() for name, tensor in (self.parameters | moved).items()}
+
 
 def take_step(optimiser: torch.optim.Optimizer) -> None:
     """Step the optimiser, after making an embedding's sparse gradient dense, as Adam needs."""
