@@ -252,7 +252,7 @@ class PosteriorBackend(ABC):
 
     def _is_default(self, method: str) -> bool:
         """Say whether `method` names the default predictive, or an estimate of it."""
-        return method != ("mc" if self.linearised else "mean")
+        return method not in ("moments", "mc" if self.linearised else "mean")
 
     def count_arguments(self) -> int:
         """Count the model's positional arguments, if the posterior has gradients in its inputs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, overload
 
@@ -30,7 +30,7 @@ from sublace.posteriors.serving import serve
 from sublace.posteriors.summary import format_facts
 from sublace.posteriors.updating import update_laplace
 from sublace.prediction.differentiable import wants_gradient
-from sublace.prediction.options import Options
+from sublace.prediction.options import Options, read_variances
 from sublace.prediction.prediction import Prediction
 from sublace.priors import Precisions, PriorPrecision
 from sublace.problem import Problem, open_problem
@@ -117,6 +117,7 @@ class Posterior:
         covariance: str | None = None,
         rank: int | None = None,
         directions: str = "predictive",
+        input_var: Any = None,
         seed: int = 0,
         memory: float | None = None,
         progress: bool | None = None,
@@ -130,14 +131,16 @@ class Posterior:
                 arguments, or a dataset or loader, whose targets are ignored.
             method: The linearised network in closed form (`"glm"`), through draws of the weights
                 (`"mc_glm"`), or along a few directions (`"lr_glm"`, a lower bound on the variance);
-                draws through the real network (`"mc"`); the network at the posterior's mean
-                (`"mean"`); or the trained network alone (`"map"`). For a Laplace posterior,
-                `"auto"` is `"glm"` unless the outputs are too many. Then it is `"top_glm"` for one
-                softmax, where all but the two likeliest classes share their mean variance, and
-                otherwise `"mc_glm"`. Other posteriors have no linearised network, and use `"mc"`.
+                draws through the real network (`"mc"`); a mean and a variance carried through each
+                layer (`"moments"`); the network at the posterior's mean (`"mean"`); or the trained
+                network alone (`"map"`). For a Laplace posterior, `"auto"` is `"glm"` unless the
+                outputs are too many. Then it is `"top_glm"` for one softmax, where all but the two
+                likeliest classes share their mean variance, and otherwise `"mc_glm"`. Other
+                posteriors have no linearised network, and use `"mc"`.
             samples: The number of draws. By default 256 of the outputs, and of the weights 100 for
                 a Laplace posterior, and otherwise 30 to 1,000, more for a smaller model. For
-                `"top_glm"` it is the most probes, by default 9.
+                `"top_glm"` it is the most probes, by default 9, and for `"moments"` the most
+                directions of the inputs' noise, by default 128.
             link: How Gaussian logits become probabilities: `"shared_probit"`, `"centred_probit"`,
                 the classical `"probit"`, `"mc"` or `"bridge"`. `"auto"` is the first, except for
                 draws through the real network, whose probabilities are averaged. Any link but
@@ -147,6 +150,8 @@ class Posterior:
             rank: The number of directions for `"lr_glm"`. By default `samples`, or up to 100.
             directions: For `"lr_glm"`: those of the most `"predictive"` variance on these inputs,
                 or the leading eigenvectors of the `"fisher"` or of the `"covariance"`.
+            input_var: For `"moments"`: the variance of independent Gaussian noise on the inputs,
+                as a number or an array that broadcasts to them. It adds to `output_var`.
             seed: Seeds the draws. The global random state is left alone.
             memory: A budget in bytes for working memory.
             progress: Whether to show a progress bar. By default, in a terminal or notebook.
@@ -162,6 +167,8 @@ class Posterior:
         options = Options(
             method, samples, link, covariance, rank, directions, seed, memory, progress
         )
+        if input_var is not None:
+            options = replace(options, input_var=read_variances(input_var))
         return self._backend.for_single_inputs().predict(inputs, options, wants_gradient(inputs))
 
     def to_module(

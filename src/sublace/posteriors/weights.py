@@ -13,12 +13,15 @@ from sublace.base.files import Contents, add_prefix, select_prefix
 from sublace.data.batch import Batch
 from sublace.inference.mcmc.diagnostics import to_inference_data
 from sublace.likelihoods import Likelihood
+from sublace.model.reader import Reader
 from sublace.model.side_by_side import run_side_by_side
 from sublace.posteriors.base import FittedModel, LoadArguments, Weights
 from sublace.posteriors.density import factored_covariance, factored_log_prob
 from sublace.posteriors.networks import RunDraws, SampledNetworks
 from sublace.posteriors.summary import describe_subset, format_facts
+from sublace.prediction.moments.predictive import MomentPass
 from sublace.prediction.options import Options
+from sublace.prediction.predictor import Chunks
 from sublace.priors import Precisions
 from sublace.problem import Problem
 from sublace.subsets import Subset
@@ -80,7 +83,7 @@ class WeightBackend(SampledNetworks):
     """A posterior that runs the network under `changes` to a subset of its weights."""
 
     kind = "weights"
-    methods = ("mc", "mean", "map")
+    methods = ("mc", "moments", "mean", "map")
 
     over: Subset
     """The subset whose coordinates the changes are in."""
@@ -143,6 +146,22 @@ class WeightBackend(SampledNetworks):
             return (runner(chunk, weights=weights)[None] for weights in draws)
 
         return each
+
+    def _run_chunks(self, reader: Reader, method: str, options: Options, held: bool) -> Chunks:
+        if method != "moments":
+            yield from super()._run_chunks(reader, method, options, held)
+            return
+        deviations, subset = self.changes.deviations, self.subset
+        if deviations is None or self.changes.root is not None or subset.support is not subset:
+            raise SublaceError(
+                f'method="moments" needs independent weights, and this {self.title} posterior '
+                'correlates them. Use "mc", or fit a mean-field or a Laplace posterior.'
+            )
+        weights = self._mean_weights(), (subset, deviations**2)
+        moments = MomentPass(self.fitted.runner, self.likelihood, *weights)
+        for chunk, outputs in moments.predict_chunks(reader, options):
+            options.show(chunk)
+            yield chunk, outputs
 
     def _stack_draws(self, count: int, seed: int) -> Weights | None:
         """Return the draws with a first axis that counts them, or None if they are too large."""

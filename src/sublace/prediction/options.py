@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from sublace.base.errors import SublaceError, one_of, positive_integer
 from sublace.base.progress import track_examples
@@ -10,7 +14,7 @@ from sublace.likelihoods.links import LINKS
 from sublace.model.reader import Reader
 from sublace.prediction.linearised import DIRECTIONS
 
-METHODS = ("auto", "glm", "top_glm", "mc_glm", "lr_glm", "mc", "mean", "map")
+METHODS = ("auto", "glm", "top_glm", "mc_glm", "lr_glm", "mc", "moments", "mean", "map")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Options:
     """Functions that are shown each chunk of the inputs once it has been predicted."""
     lazy_novelty: bool = True
     """Whether a Laplace prediction keeps its inputs, to find their novelty if that is read."""
+    input_var: Tensor | None = None
 
     def __post_init__(self) -> None:
         one_of("method", self.method, METHODS)
@@ -45,6 +50,10 @@ class Options:
             one_of("covariance", self.covariance, ["outputs", "joint"])
             if self.method in ("map", "mean"):
                 raise SublaceError(f'method="{self.method}" is one network, and has no covariance.')
+        if self.method == "moments" and (self.covariance or self.link == "mc"):
+            raise SublaceError('method="moments" gives neither a covariance nor link="mc".')
+        if self.method != "moments" and self.input_var is not None:
+            raise SublaceError('input_var is for method="moments". Pass that too.')
 
     def read(self, inputs: Reader) -> Iterator[Batch]:
         """Iterate over the inputs to predict, with any progress bar."""
@@ -54,3 +63,16 @@ class Options:
         """Show the watchers a chunk that has just been predicted."""
         for watch in self.watchers:
             watch(chunk)
+
+
+def read_variances(input_var: Any) -> Tensor | None:
+    """Return a user's `input_var` as a float64 tensor, or refuse it."""
+    if input_var is None:
+        return None
+    try:
+        variances = torch.as_tensor(input_var, dtype=torch.float64).detach()
+    except (TypeError, ValueError) as error:
+        raise SublaceError(f"input_var must be a number or an array of them: {error}") from error
+    if not (variances.isfinite() & (variances >= 0)).all():
+        raise SublaceError("input_var holds variances, which must be finite and not negative.")
+    return variances

@@ -300,6 +300,8 @@ def apply_link(
     """Turn a distribution over the network's outputs into a prediction of the targets."""
     kind = likelihood.predictive_kind(sampled=outputs.draws is not None)
     samples = _WIDE_DRAWS if method == "top_glm" else options.samples or _OUTPUT_DRAWS
+    if method == "moments":  # whose samples are directions among the inputs
+        samples = _OUTPUT_DRAWS
     return Prediction(method, kind(likelihood, outputs, options.link, samples, options.seed))
 
 

@@ -25,11 +25,13 @@ from sublace.prediction.columns import outputs_from_columns
 from sublace.prediction.differentiable import differentiate_in_inputs
 from sublace.prediction.head import predict_from_head
 from sublace.prediction.linearised import Directions, find_predictive_directions, linearise_chunks
+from sublace.prediction.moments.predictive import MomentPass
 from sublace.prediction.novelty import InUse, LazyNovelty
 from sublace.prediction.options import Options
 from sublace.prediction.prediction import Prediction, apply_link
 from sublace.prediction.sampled import Drift, is_linear, outputs_from_draws, run_sampled_networks
 from sublace.prediction.top_classes import MOST_PROBES, ROWS, TopClasses
+from sublace.structures import Diagonal
 from sublace.structures.record import Fit
 
 _WEIGHT_DRAWS = 100
@@ -102,6 +104,7 @@ class Predictor:
             "glm": self._run_glm,
             "top_glm": self._run_top_classes,
             "mc": self._run_mc,
+            "moments": self._run_moments,
         }
         for batch, outputs in runs.get(self.method, self._run_directions)():
             batch.refuse(
@@ -194,6 +197,24 @@ class Predictor:
             yield chunk, outputs_from_draws(sampled, self._groups(trained), keep)
         if not linear:
             drift.warn()
+
+    def _run_moments(self) -> Chunks:
+        """Yield each chunk with the moments of its outputs, which are carried layer by layer.
+
+        Correlated weights would lose their correlations on the way, and with them most of what the
+        data have taught. Their share of the variance is that of the linearised network.
+        """
+        structure, runner = self.fit.structure, self.fit.linearisation.runner
+        options = Options(seed=self.options.seed, memory=self.options.memory, progress=False)
+
+        def linearised(chunk: Batch) -> Outputs:
+            return Predictor(self.fit, Reader([chunk], runner, chunk.arity), options).outputs()
+
+        moments = MomentPass(runner, self.fit.likelihood, correlated=linearised)
+        if isinstance(structure, Diagonal) and structure.subset.support is structure.subset:
+            independent = structure.subset, structure.variances()
+            moments = MomentPass(runner, self.fit.likelihood, independent=independent)
+        return moments.predict_chunks(self.inputs, self.options)
 
     def _draw_weights(self) -> Directions:
         """Draw changes of the weights from the posterior, the same for every chunk."""
