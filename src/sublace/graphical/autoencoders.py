@@ -193,7 +193,8 @@ def _with_mask(data: Tensor) -> Tensor:
 def _squared_error(guess: Tensor, data: Tensor) -> Tensor:
     """Return the mean squared error over the entries that are present."""
     present = ~data.isnan()
-    return ((guess - data.nan_to_num()) * present).square().sum() / present.sum() + _LEAST_ERROR
+    errors: Tensor = (guess - data.nan_to_num()) * present
+    return errors.square().sum() / present.sum() + _LEAST_ERROR
 
 
 def _normal_like(values: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Fits several mechanisms and families to a node, and chooses among them by the evidence."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -27,6 +27,8 @@ _PRECISIONS = {"line": 0.1, "units": 0.3, "head": 0.3}
 _MARGIN = 5.0
 # In standard units. It keeps the density of a column that its parents determine finite.
 _LEAST_NOISE = 1e-6
+# The nats a row that a classifier's uncertainty may cost it on its training data.
+_HARM = 0.005
 _MOST_FULL = 700
 
 
@@ -54,13 +56,32 @@ def choose_node(column: Column, features: Tensor, values: Tensor, root: bool) ->
     leader = _choose(networks)
     if varying := leader.family.with_varying_noise():
         networks.append(fit(varying, leader))
-    return _choose(lines + networks)
+    return _without_harm(_choose(lines + networks), features, values)
 
 
 def _choose(candidates: list[_Candidate]) -> Node:
     """Return the first candidate's node, unless another has clearly more evidence."""
     first, best = candidates[0], max(candidates, key=lambda each: each.evidence)
     return (best if best.evidence > first.evidence + _MARGIN else first).node
+
+
+def _without_harm(node: Node, features: Tensor, values: Tensor) -> Node:
+    """Narrow a classifier's posterior until it predicts its training rows about as its mode does.
+
+    A linearised network's logits vary widely where the classes are well separated, which would
+    leave the node unsure of rows that the data settle.
+    """
+    if node.posterior.likelihood.tunable != "logits":
+        return node
+    point = node.posterior.predict(features, method="map", progress=False)
+    least = float(node.family.log_prob(node.posterior.likelihood, point, values[:, None]).sum())
+    least -= _HARM * len(values) + _MARGIN
+    narrowed, factor = node, 1.0
+    while narrowed.log_prob(features[:, None], values[:, None]).sum() < least and factor < 1e6:
+        factor *= 3
+        precisions = {k: factor * _precision(k) for k, _ in node.mechanism.named_parameters()}
+        narrowed = replace(node, posterior=node.posterior.with_prior(precisions))
+    return narrowed
 
 
 def _fit(

@@ -64,7 +64,8 @@ class Mechanism(nn.Module):
     def _squash(self, features: Tensor) -> Tensor:
         """Return the features as the units see them."""
         before, after = (Scaling(*each) for each in self.squashing.split(2))
-        return after.standardised(before.standardised(features).asinh())
+        squashed: Tensor = after.standardised(before.standardised(features).asinh())
+        return squashed
 
 
 @dataclass(frozen=True)

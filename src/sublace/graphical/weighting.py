@@ -93,7 +93,8 @@ class Sampler:
         pool, weights, size = list[Values](), torch.zeros(0, dtype=torch.float64), 0.0
         while size < wanted and len(weights) < most:
             batch = min(max(2 * wanted, len(weights)), _AT_ONCE)
-            logs = self._walk(names, values := {}, seen, fixed, 1, batch)
+            values: Values = {}
+            logs = self._walk(names, values, seen, fixed, 1, batch)
             pool.append({name: each.expand(-1, batch, -1) for name, each in values.items()})
             total = torch.stack([each.expand(1, batch)[0] for each in logs.values()]).sum(0)
             weights = torch.cat([weights, total.nan_to_num(-math.inf, neginf=-math.inf)])
