@@ -180,11 +180,13 @@ def test_arviz_gets_each_chains_weights_and_their_outputs():
     assert_exact(outputs[..., 0], weights[..., :3] @ model[:2](x[:4]).T + weights[..., 3:], 1e-5)
 
 
-@pytest.mark.parametrize(("module", "sampler"), [("pyro", "nuts"), ("arviz", "sgld")])
-def test_a_missing_extra_gives_the_install_command(module, sampler, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(sublace.SublaceError, match=rf'{module}.*pip install ".\[mcmc\]"'):
-        sampled(*regression(), sampler=sampler)
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    for module in ("pyro", "arviz"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(sublace.SublaceError, match=r'pyro.*pip install ".\[mcmc\]"'):
+        sampled(*regression(), sampler="nuts")
+    with pytest.raises(sublace.SublaceError, match=r'arviz.*pip install ".\[mcmc\]"'):
+        sampled(*regression(), sampler="sgld").to_arviz()
 
 
 @pytest.mark.parametrize("name", ["closure_over_submodules", "closure_over_a_parameter"])

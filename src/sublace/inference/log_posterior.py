@@ -113,15 +113,17 @@ class LogPosterior:
             return (self._prepare(batch, replay=False) for batch in self._batches.each_once())
         return (self.held[number] for number in randomness.permutation(len(self.held)).tolist())
 
-    def minibatches(self) -> Iterator[Terms]:
+    def minibatches(self, shuffle: bool = True) -> Iterator[Terms]:
         """Yield, without end, one batch at a time as an unbiased estimate of all the data's terms.
 
         They average to all the data, also where their sizes differ. An empty shard has no terms.
+        Unless they `shuffle`, held batches come in the same order in each epoch. Their errors then
+        cancel within it, and do not heat a sampler as fresh noise would.
         """
         while True:
             if not self.minibatch_count:
                 yield []
-            for batch in self.batches():
+            for batch in self.batches() if shuffle else self.held or self.batches():
                 yield [(batch, self.minibatch_count)]
 
     def __call__(self, changes: Tensor, terms: Terms | None = None) -> tuple[Tensor, Tensor]:

@@ -96,6 +96,21 @@ class Whitened:
         optimiser.step(loss)
         return replace(self, centre=self.changes(best)[0])
 
+    def estimate_shrinkage(self, points: Tensor) -> Tensor:
+        """Return a matrix that shrinks the directions in which the density is stiff at `points`.
+
+        The Laplace factor whitens the posterior near its mode. In a nonlinear network the stiff
+        directions turn as a chain moves away, and its steps then shrink to nothing. The gradients'
+        covariance is the Hessian's mean over the posterior. The matrix is its inverse root where
+        it exceeds one by more than chance, and the identity elsewhere.
+        """
+        gradients = self(points)[1].nan_to_num(0, 0, 0)
+        _, lengths, axes = torch.linalg.svd(gradients / len(points) ** 0.5, full_matrices=False)
+        stiff = lengths > 1.5 * (1 + math.sqrt(points.shape[1] / len(points)))
+        scales = (1 / lengths - 1).where(stiff, 0)
+        identity = torch.eye(points.shape[1]).to(points)
+        return identity.addmm_(axes.T * scales, axes)
+
     def draw_starts(self, points: int) -> Tensor:
         """Draw whitened starting points for chains from a standard normal.
 

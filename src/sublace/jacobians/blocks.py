@@ -12,11 +12,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sublace.base.memory import SLAB
-from sublace.jacobians.factored import Factored, OuterProduct, ParameterJacobian, take_entries
+from sublace.jacobians.factored import (
+    Factored,
+    OuterProduct,
+    ParameterJacobian,
+    slabs,
+    take_entries,
+)
 from sublace.jacobians.jacobian import Jacobian
 from sublace.jacobians.products import apply_weight
 from sublace.jacobians.sides import OneHot, Plain, Side
-from sublace.subsets import Block, Eigenbasis, Subset, Subspace
+from sublace.subsets import Block, Eigenbasis, RankOne, Subset, Subspace
 
 
 def restrict_jacobian(jacobian: Jacobian, subset: Subset) -> Jacobian:
@@ -30,6 +36,10 @@ def restrict_jacobian(jacobian: Jacobian, subset: Subset) -> Jacobian:
             for block, part in zip(subset.blocks, subset.parts, strict=True)
             if (piece := rotate_jacobian(block, jacobian)) is not None
         }
+        return Jacobian(subset, pieces, jacobian.empty)
+    if isinstance(subset, RankOne):
+        used = (part for part in subset.parts if part.name in jacobian.pieces)
+        pieces = {p.name: subset.project_runs(p, slabs(jacobian.pieces[p.name])) for p in used}
         return Jacobian(subset, pieces, jacobian.empty)
     if not isinstance(subset, Subspace):
         return jacobian

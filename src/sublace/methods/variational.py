@@ -1,17 +1,26 @@
 """Variational inference (Blundell et al. 2015; Titsias and Lazaro-Gredilla 2014)."""
 
+import warnings
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from sublace.base.errors import SublaceError, one_of, positive_integer, positive_number
+from sublace.base.errors import (
+    SublaceError,
+    import_extra,
+    one_of,
+    positive_integer,
+    positive_number,
+)
+from sublace.base.memory import require
 from sublace.base.progress import track_steps
 from sublace.base.ranks import Ranks
 from sublace.fitting import full_fits
-from sublace.inference.log_posterior import open_log_posterior
-from sublace.inference.vi.families import FAMILIES, Family
+from sublace.inference.log_posterior import LogPosterior, open_log_posterior
+from sublace.inference.vi.families import Family, FullRankFamily, LowRankFamily, MeanFieldFamily
+from sublace.inference.vi.flow import FlowFamily
 from sublace.inference.whitening import Whitened
 from sublace.likelihoods import LikelihoodLike
 from sublace.model.network import Forward
@@ -20,10 +29,20 @@ from sublace.posteriors.report import to_posterior
 from sublace.posteriors.weights import WeightDistribution
 from sublace.priors import PriorMean, PriorPrecision
 from sublace.problem import open_problem
+from sublace.subsets import RankOne
 from sublace.subsets.naming import SubsetLike
 
-_PAIRS = 2  # of opposite draws, in each step
-_PAIRS_FOR_THE_BOUND = 16
+_FAMILIES: dict[str, type[Family]] = {
+    "mean_field": MeanFieldFamily,
+    "low_rank": LowRankFamily,
+    "full": FullRankFamily,
+    "flow": FlowFamily,
+    "rank_one": MeanFieldFamily,
+}
+_DRAWS_FOR_THE_BOUND = 8  # times as many as a step takes
+# A fit underfits if its mean outputs lose this many nats for each target to the network's.
+_MOST_LOSS = 0.1
+_SMALL_SUBSET = 100
 
 
 def variational(
@@ -34,6 +53,7 @@ def variational(
     subset: SubsetLike = "all",
     family: str = "mean_field",
     rank: int = 10,
+    draws: int = 2000,
     steps: int = 1000,
     batch_size: int = 256,
     learning_rate: float = 0.03,
@@ -45,16 +65,21 @@ def variational(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Posterior:
-    """Fit the Gaussian that maximises the evidence lower bound (Blundell et al. 2015).
+    """Fit the distribution that maximises the evidence lower bound (Blundell et al. 2015).
 
-    For a Gaussian q over the subset's weights v, that bound is
+    For a distribution q over the subset's weights v, that bound is
     `ELBO = E_q(log p(data | v) + log p(v)) + entropy(q)`. The fit starts at the posterior's mode,
-    and follows reparameterised gradients through the real network.
+    and follows reparameterised gradients through the real network. A warning says if its mean
+    outputs fit the training data clearly worse than the network's do, and names a remedy.
 
     Args:
-        family: The form of the covariance: a diagonal (`"mean_field"`), that plus a few directions
-            (`"low_rank"`), or `"full"`.
+        family: A Gaussian whose covariance is a diagonal (`"mean_field"`), that plus a few
+            directions (`"low_rank"`), or `"full"`. `"flow"` bends the full one by a normalising
+            flow (Rezende and Mohamed 2015), and needs the `mcmc` extra. `"rank_one"` makes each of
+            the subset's weight matrices `W * (r s^T)`, to first order in its random factors r and
+            s, and fits a mean field over those alone (Dusenberry et al. 2020).
         rank: How many directions `"low_rank"` has.
+        draws: How many draws of a `"flow"` the posterior keeps in place of the flow itself.
         steps: How many steps Adam takes. Its rate follows a cosine to zero.
         batch_size: The most examples in a step, over all ranks. Each one's part is rounded up.
         learning_rate: Adam's first rate, in units of the Laplace posterior's standard deviations.
@@ -66,7 +91,7 @@ def variational(
         The posterior, whose `diagnostics` have an estimate of the final `elbo`.
 
     Raises:
-        SublaceError: If an argument is invalid, or the bound diverges.
+        SublaceError: If an argument is invalid, the extra is missing, or the bound diverges.
 
     Examples:
         >>> import torch, sublace
@@ -78,54 +103,96 @@ def variational(
     """
     args = model, data, likelihood, forward, memory, seed, progress, process_group
     with open_problem(*args) as problem:
-        kind, rank = FAMILIES[one_of("family", family, FAMILIES)], positive_integer("rank", rank)
+        kind = _FAMILIES[one_of("family", family, _FAMILIES)]
+        rank, draws = positive_integer("rank", rank), positive_integer("draws", draws)
         steps, size = positive_integer("steps", steps), positive_integer("batch_size", batch_size)
         rate = positive_number("learning_rate", learning_rate)
-        over, ranks = problem.subset(subset), problem.ranks
-        structure = "full" if family == "full" or full_fits(problem, over) else "diag"
-        prior = prior_precision, prior_mean
-        with open_log_posterior(problem, over, *prior, size, structure) as log_posterior:
+        over, ranks, network = problem.subset(subset), problem.ranks, problem.network
+        if family == "rank_one":
+            over = RankOne.of(over, network.parameters, network.dtype)
+        if family == "flow":
+            import_extra("pyro", "mcmc")
+            what = f"A flow over {len(over):,} coordinates, with {draws:,} draws,"
+            needed = 16 * len(over) * (draws + 50 * len(over))
+            require(needed, network.device, what, "Choose a smaller subset.")
+        full = issubclass(kind, FullRankFamily) or full_fits(problem, over)
+        options = prior_precision, prior_mean, size, "full" if full else "diag"
+        with open_log_posterior(problem, over, *options) as log_posterior:
             whitened = Whitened.of(log_posterior, log_posterior.laplace.structure).centre_on_mode()
             with ranks.drawing(alike=True):
-                gaussian = kind(whitened, min(rank, len(over)))
-            mean = _maximise_elbo(whitened, gaussian, steps, rate)
-            draws = (mean + _draw_alike(gaussian, 1, ranks) for _ in range(_PAIRS_FOR_THE_BOUND))
-            expected = torch.cat([log_posterior.density(pair) for pair in draws]).mean()
+                fitted = kind(whitened, min(rank, len(over)))
+            mean = _maximise_elbo(whitened, fitted, steps, rate)
+            offsets, entropies = _draw_alike(fitted, _DRAWS_FOR_THE_BOUND * fitted.pairs, ranks)
             constant = (len(over) + log_posterior.precisions.log().sum()) / 2
-            elbo = float(expected + gaussian.half_log_det() + constant)
-        dtype = problem.network.dtype
-        # Laid out as they will be after loading, since a GPU rounds another layout differently.
-        parts = gaussian.covariance_factors()
-        deviations, root = (None if t is None else t.detach().to(dtype).contiguous() for t in parts)
-        changes = WeightDistribution(mean[0].to(dtype), deviations, root)
+            elbo = float((log_posterior.density(mean + offsets) + entropies).mean() + constant)
+            loss = _measure_underfit(log_posterior, mean + offsets, whitened.centre)
+            if family == "flow":
+                kept = mean + _draw_alike(fitted, draws, ranks)[0][:draws]  # not their opposites
+                changes = WeightDistribution.of(kept.to(network.dtype))
+            else:
+                # Laid out as they will be after loading: a GPU rounds another layout differently.
+                parts = mean[0], *fitted.covariance_factors()
+                factors: Any = (t if t is None else t.to(network.dtype).contiguous() for t in parts)
+                changes = WeightDistribution(*factors)
         facts = {"family": f"{family}, after {steps:,} steps", "ELBO": f"about {elbo:.1f}"}
+        if loss > _MOST_LOSS:
+            facts["note"] = (
+                f"The variational posterior underfits: its mean outputs lose {loss:.2g} nats for "
+                f"each training target to the network's. {_name_remedy(len(over), steps)}"
+            )
+            warnings.warn(facts["note"], stacklevel=2)
         return to_posterior(problem, log_posterior, changes, "Variational", facts, {"elbo": elbo})
 
 
-def _maximise_elbo(whitened: Whitened, gaussian: Family, steps: int, rate: float) -> torch.Tensor:
-    """Train the `gaussian`'s covariance in place by Adam, together with a mean, and return that.
+def _maximise_elbo(whitened: Whitened, family: Family, steps: int, rate: float) -> Tensor:
+    """Train the `family` in place by Adam, together with a mean, and return that.
 
     The mean is a (1, coordinate) change of the trained weights. It starts at the `whitened` centre.
     """
     log_posterior, shift = whitened.target, torch.zeros_like(whitened.centre)[None]
     ranks = log_posterior.problem.ranks
-    parameters = [each.requires_grad_() for each in (shift, *gaussian.parameters)]
-    optimiser = torch.optim.Adam(parameters, rate, betas=(0.9, 0.99), maximize=True)
+    groups = [{"params": [shift.requires_grad_()]}, *family.parameter_groups(rate)]
+    optimiser = torch.optim.Adam(groups, rate, betas=(0.9, 0.99), maximize=True)
     schedule, minibatches = CosineAnnealingLR(optimiser, steps), log_posterior.minibatches()
     for _ in track_steps(steps, "Variational", log_posterior.problem.progress):
         optimiser.zero_grad()
         with torch.enable_grad():
-            changes = whitened.changes(shift) + _draw_alike(gaussian, _PAIRS, ranks)
+            offsets, entropies = _draw_alike(family, family.pairs, ranks)
+            changes = whitened.changes(shift) + offsets
             value, gradient = log_posterior(changes, next(minibatches))
             if not value.isfinite().all():
                 raise SublaceError("The ELBO diverged. Lower learning_rate, or narrow the prior.")
-            ((changes * gradient).sum() / len(changes) + gaussian.half_log_det()).backward()
+            ((changes * gradient).sum(1) + entropies).mean().backward()
         optimiser.step()
         schedule.step()
     return whitened.changes(shift)
 
 
-def _draw_alike(gaussian: Family, pairs: int, ranks: Ranks) -> torch.Tensor:
-    """Draw the same pairs of offsets on every rank, so that all score their shards at one point."""
+def _draw_alike(family: Family, pairs: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """Draw the same offsets on every rank, so that all score their shards at one point."""
     with ranks.drawing(alike=True):
-        return gaussian.draw_offsets(pairs)
+        return family.draw(pairs)
+
+
+def _measure_underfit(log_posterior: LogPosterior, changes: Tensor, mode: Tensor) -> float:
+    """Return the nats for each target that the mean outputs of some draws lose to the network's.
+
+    That is nothing for a linear model, whatever the family. Either the trained weights or the
+    `mode` may have overfitted, so the worse of the two counts as the network.
+    """
+    points, totals = torch.cat([0 * mode[None], mode[None], changes]), mode.new_zeros(4).double()
+    for batch in log_posterior.batches():
+        parts = points.split(log_posterior.points_at_once(batch))
+        outputs = (each for some in parts for each in log_posterior.outputs(some, batch, {}))
+        compared = next(outputs), next(outputs), sum(outputs, torch.tensor(0.0)) / len(changes)
+        totals[:3] += torch.stack([batch.term.log_probs(each).sum() for each in compared])
+        totals[3] += log_posterior.likelihood.count_observations(batch.term.target)
+    log_posterior.problem.ranks.sum_over_ranks(totals)
+    return float((totals[:2].min() - totals[2]) / totals[3].clamp(min=1))
+
+
+def _name_remedy(coordinates: int, steps: int) -> str:
+    """Return a sentence with the setting that should mend a fit that underfits."""
+    if coordinates > _SMALL_SUBSET:
+        return f"Pass subset=sublace.select(model, data, likelihood, size={_SMALL_SUBSET // 2})."
+    return f"Pass steps={max(1000, 4 * steps)}, or a larger prior_precision."

@@ -11,6 +11,7 @@ from sublace.base.errors import SublaceError
 from sublace.model.network import Network
 from sublace.model.wrappers import bare_name
 from sublace.subsets.directions import Subspace
+from sublace.subsets.rank_one import RankOne
 from sublace.subsets.subset import Part, Subset
 
 SubsetLike = Subset | str | Sequence[str] | Sequence[int] | Tensor
@@ -21,8 +22,9 @@ def resolve_subset(
 ) -> Subset:
     """Turn a user's `subset` argument into a `Subset` of this network.
 
-    It may be "all", "last_layer", name globs, indices, a 2-D tensor of directions or a `Subset`.
-    `last_layer` returns the names of the last layer's parameters, and is called only if needed.
+    It may be "all", "last_layer", "rank_one", name globs, indices, a 2-D tensor of directions or a
+    `Subset`. `last_layer` returns the names of the last layer's parameters, and is called only if
+    needed.
     """
     if isinstance(subset, Subset):
         return bind_subset(network, subset)
@@ -33,6 +35,8 @@ def resolve_subset(
             if last_layer is None:
                 raise SublaceError("Without data the last layer is not known. Give its name.")
             return _from_names(network, last_layer(), "the last layer")
+        if subset == "rank_one" and not _find_matches(network, subset, bare_name):
+            return RankOne.of(resolve_subset(network, "all"), network.parameters, network.dtype)
         subset = [subset]
     if isinstance(subset, np.ndarray) and subset.ndim == 2:
         subset = torch.from_numpy(subset.copy())

@@ -4,9 +4,10 @@ from typing import Any
 
 from sublace.base.files import Contents, select_prefix
 from sublace.subsets.directions import Eigenbasis, Subspace
+from sublace.subsets.rank_one import RankOne
 from sublace.subsets.subset import Part, Subset
 
-_KINDS = {kind.kind: kind for kind in (Subset, Eigenbasis, Subspace)}
+_KINDS = {kind.kind: kind for kind in (Subset, Eigenbasis, Subspace, RankOne)}
 
 
 def subset_header(subset: Subset) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Variational inference, which fits a Gaussian by maximising the evidence lower bound."""
+"""Variational inference, which fits a distribution by maximising the evidence lower bound."""

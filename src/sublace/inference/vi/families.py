@@ -1,6 +1,7 @@
 """The families of Gaussians for variational inference, which differ in their covariance."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ class Family(ABC):
     Adam suits them all. Only the low-rank family uses `rank`.
     """
 
+    pairs = 2
+    """How many pairs of opposite draws a step of the fit takes."""
+
     def __init__(self, whitened: Whitened, rank: int) -> None:
         self._shape = whitened
         self._log_scales = torch.full_like(whitened.centre, _FIRST_LOG_SCALE)
@@ -36,15 +40,24 @@ class Family(ABC):
         """Return half the log determinant of the covariance: the entropy less a constant."""
         return self._log_scales.sum()
 
-    def draw_offsets(self, pairs: int) -> Tensor:
-        """Draw differentiable (2 * pairs, coordinate) offsets from the mean, in opposite pairs."""
-        deviations, root = self.covariance_factors()
-        steps = self._shape.draw_noise(pairs) * (0 if deviations is None else deviations)
-        if root is not None:
-            steps = (
-                steps + randomness.normal(pairs, len(root), dtype=root.dtype).to(root.device) @ root
-            )
-        return torch.cat([steps, -steps])
+    def parameter_groups(self, rate: float) -> list[dict[str, Any]]:
+        """Return the parameters as an optimiser takes them, each group with its rate."""
+        return [{"params": [each.requires_grad_() for each in self.parameters], "lr": rate}]
+
+    def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
+        """Draw differentiable (2 * pairs, coordinate) offsets from the mean, from opposite noise.
+
+        Each comes with an estimate of the entropy, less that of a standard normal. Where it can, it
+        is the draw's own surprise, so that a perfect fit gives the ELBO with no Monte Carlo error.
+        """
+        noise = self._shape.draw_noise(pairs)
+        noise = torch.cat([noise, -noise])
+        offsets, half_log_det = self._transform(noise)
+        return offsets, half_log_det + (noise.square() - 1).sum(1) / 2
+
+    @abstractmethod
+    def _transform(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the offsets that standard normal noise maps to, and that map's log determinant."""
 
 
 class MeanFieldFamily(Family):
@@ -62,6 +75,9 @@ class MeanFieldFamily(Family):
 
     def half_log_det(self) -> Tensor:
         return super().half_log_det() + self._units.log().sum()
+
+    def _transform(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return noise * self.covariance_factors()[0], self.half_log_det()
 
 
 class LowRankFamily(MeanFieldFamily):
@@ -81,6 +97,12 @@ class LowRankFamily(MeanFieldFamily):
         inner = (root / deviations) @ (root / deviations).T
         return super().half_log_det() + (inner + torch.eye(len(inner)).to(inner)).logdet() / 2
 
+    def draw(self, pairs: int) -> tuple[Tensor, Tensor]:
+        deviations, root = self.covariance_factors()
+        steps = self._shape.draw_noise(pairs) * deviations
+        steps = steps + randomness.normal(pairs, len(root), dtype=root.dtype).to(root.device) @ root
+        return torch.cat([steps, -steps]), self.half_log_det().expand(2 * pairs)
+
 
 class FullRankFamily(Family):
     """A full covariance, as a triangular factor on top of the Laplace posterior's root."""
@@ -96,18 +118,10 @@ class FullRankFamily(Family):
     def half_log_det(self) -> Tensor:
         return super().half_log_det() - self._shape.target.laplace.structure.log_det() / 2
 
-    def draw_offsets(self, pairs: int) -> Tensor:
-        steps = self._shape.apply_root(self._shape.draw_noise(pairs) @ self._build_factor())
-        return torch.cat([steps, -steps])
+    def _transform(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self._shape.apply_root(noise @ self._build_factor()), self.half_log_det()
 
     def _build_factor(self) -> Tensor:
         """Return the upper triangular root of the covariance in whitened coordinates."""
         above_diagonal = self._triangle.triu(1).div(len(self._triangle) ** 0.5)
         return above_diagonal + self._log_scales.exp().diag()
-
-
-FAMILIES: dict[str, type[Family]] = {
-    "mean_field": MeanFieldFamily,
-    "low_rank": LowRankFamily,
-    "full": FullRankFamily,
-}
