@@ -25,6 +25,7 @@ nav:
       - calibration.md
       - inference.md
       - groups.md
+      - graphical.md
       - derived.md
       - serving.md
       - integrations.md
