@@ -174,7 +174,7 @@ def _corrupt(data: Tensor) -> Tensor:
     noise, scattered, long = uniform(3, len(data), 1) * (uniform(3, len(data), 1) < 0.3)
     places = torch.arange(data.shape[1]) / data.shape[1] + uniform(len(data), 1)
     missing = (uniform(*data.shape) < scattered) | (places % 1 < long)
-    noisy = data + _MOST_NOISE * noise.float() * _normal_like(data)
+    noisy: Tensor = data + _MOST_NOISE * noise.float() * _normal_like(data)
     return noisy.masked_fill(missing, torch.nan)
 
 
@@ -193,8 +193,9 @@ def _with_mask(data: Tensor) -> Tensor:
 def _squared_error(guess: Tensor, data: Tensor) -> Tensor:
     """Return the mean squared error over the entries that are present."""
     present = ~data.isnan()
-    errors: Tensor = (guess - data.nan_to_num()) * present
-    return errors.square().sum() / present.sum() + _LEAST_ERROR
+    errors = (guess - data.nan_to_num()) * present
+    mean: Tensor = errors.square().sum() / present.sum()
+    return mean + _LEAST_ERROR
 
 
 def _normal_like(values: Tensor) -> Tensor:
