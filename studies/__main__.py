@@ -20,6 +20,7 @@ STUDIES = {
     "optimisation": "optimisation",
     "kernel": "kernel_size",
     "priors": "learned_priors",
+    "function_priors": "function_priors",
     "commands": "table_commands",
 }
 

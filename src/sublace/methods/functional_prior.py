@@ -24,7 +24,7 @@ from sublace.problem import Problem
 from sublace.training.minibatches import Minibatches
 
 # A squared distance of over this share of the process's variance brings a warning.
-_FARTHEST = 0.25
+_FARTHEST = 0.15
 _ROUNDING = 1e-4
 
 
@@ -114,8 +114,8 @@ def functional_prior(
     if (left := float(torch.tensor(shares[-max(1, steps // 10) :]).mean())) > _FARTHEST:
         warnings.warn(
             f"The prior's functions are still far from the process: their squared distance is "
-            f"{left:.0%} of its variance. Take more steps or draws, a wider network or a smoother "
-            "kernel.",
+            f"{left:.0%} of its variance. Take more steps or draws. If that does not help, this "
+            "network cannot imitate this kernel, so change one of them.",
             stacklevel=2,
         )
     return dict(zip(present, (-2 * log_widths).exp().tolist(), strict=True))

@@ -18,13 +18,14 @@ from sublace.likelihoods import LikelihoodLike
 from sublace.model.network import Forward
 from sublace.posteriors.posterior import Posterior
 from sublace.posteriors.weights import Report, WeightBackend, WeightDistribution
-from sublace.priors import PriorPrecision, make_prior
+from sublace.priors import PriorPrecision, is_automatic, make_prior
 from sublace.problem import Problem, open_problem
 from sublace.training.contrast import ContrastiveDescent
+from sublace.training.descent import WEIGHT_DECAY
 from sublace.training.minibatches import Minibatches
 
 _SURVEYED = 4096
-_WIDTH_RATE = 0.03
+_WIDTH_RATE = 0.1  # on the logarithms of the standard deviations
 
 
 def noise_contrastive(
@@ -38,7 +39,7 @@ def noise_contrastive(
     steps: int = 2000,
     batch_size: int = 256,
     learning_rate: float = 0.01,
-    prior_precision: PriorPrecision = 1.0,
+    prior_precision: PriorPrecision = "auto",
     forward: Forward | None = None,
     memory: float | None = None,
     seed: int = 0,
@@ -46,10 +47,11 @@ def noise_contrastive(
 ) -> Posterior:
     """Train a regression to be unsure at perturbed copies of its inputs (Hafner et al. 2019).
 
-    The last layer gets a diagonal Gaussian q, and a copy of the other layers is trained with it.
-    For each example (x, y) and a perturbed input x', the loss adds to the negative ELBO the term
-    `strength KL(N(y, output_std^2) || q(f(x')))`. On the data the likelihood outweighs that term.
-    Beside them nothing does, so the outputs f get a spread of about `output_std` there.
+    The last layer gets a Gaussian q, whose covariance is a diagonal plus ten directions, and a copy
+    of the other layers is trained with it. For each example (x, y) and a perturbed input x', the
+    loss adds to the negative ELBO the term `strength KL(N(y, output_std^2) || q(f(x')))`. On the
+    data the likelihood outweighs that term. Beside them, the spread of the outputs f grows towards
+    `output_std`.
 
     Args:
         model: A trained network that ends in an `nn.Linear`. It runs as in eval mode.
@@ -65,6 +67,7 @@ def noise_contrastive(
         batch_size: The most examples in a step.
         learning_rate: Adam's first rate for the weights.
         prior_precision: That of all the weights, as numbers in any form that `laplace` takes.
+            `"auto"` is a weight decay of 1e-4. A narrow prior holds the spread back.
 
     The other arguments are those of `laplace`.
 
@@ -87,7 +90,7 @@ def noise_contrastive(
     """
     strength, steps = positive_number("strength", strength), positive_integer("steps", steps)
     rate = positive_number("learning_rate", learning_rate)
-    if isinstance(prior_precision, str):
+    if isinstance(prior_precision, str) and not is_automatic(prior_precision):
         raise SublaceError(f'There is no prior_precision="{prior_precision}" here. Give a number.')
     with open_problem(model, data, likelihood, forward, memory, seed, progress) as problem:
         if not problem.likelihood.in_target_units:
@@ -99,21 +102,28 @@ def noise_contrastive(
         perturb = _plan_perturbation(problem, sample, input_noise)
         spread = _choose_spread(problem, sample, output_std)
         problem = replace(problem, likelihood=estimate_noise(problem, problem.data))
-        prior = make_prior(network, problem.subset("all"), prior_precision, None)
         batches = Minibatches(problem, batch_size)
+        if is_automatic(prior_precision):
+            prior_precision = WEIGHT_DECAY * batches.examples * problem.mean_weight
+        prior = make_prior(network, problem.subset("all"), prior_precision, None)
         descent = ContrastiveDescent(problem, prior, batches.examples, spread, strength)
-        widths = {"params": list(descent.log_widths.values()), "lr": _WIDTH_RATE}
-        groups = [{"params": list(descent.parameters.values())}, widths]
+        widths = {"params": [descent.log_widths], "lr": _WIDTH_RATE}
+        groups: list[dict[str, Any]] = [
+            {"params": [*descent.parameters.values(), descent.root]},
+            widths,
+        ]
         adam = torch.optim.Adam(groups, rate, betas=(0.9, 0.99), foreach=True)
         schedule, stream = CosineAnnealingLR(adam, steps), batches.forever()
         with descent.network.borrowed(descent.parameters):
-            for _ in track_steps(steps, "Noise-contrastive prior", progress):
+            for step in track_steps(steps, "Noise-contrastive prior", progress):
+                # The diagonal starts alone, which turns units such as ReLUs into detectors of gaps.
+                descent.root.requires_grad_(step >= steps // 2)
                 batch = next(stream)
                 descent.step_with(batch, perturb(batch), adam)
                 schedule.step()
         head, trained = descent.head, descent.trained_weights()
         mean = head.gather(trained) - head.gather(network.parameters)
-        changes = WeightDistribution(mean, head.gather(descent.log_widths).detach().exp())
+        changes = WeightDistribution(mean, descent.log_widths.exp(), descent.root.detach())
         asked = f"a spread of {float(spread.mean()):.3g}, at a strength of {strength:g}"
         facts = {"prior": prior.describe(), "perturbed": asked}
         precisions = make_prior(network, head, prior_precision, None).by_name(head)

@@ -18,7 +18,7 @@ from sublace.model.network import Forward
 from sublace.model.reader import Reader
 from sublace.priors import PriorPrecision, make_prior
 from sublace.problem import Problem, open_problem
-from sublace.training.descent import Descent
+from sublace.training.descent import WEIGHT_DECAY, Descent
 from sublace.training.minibatches import Minibatches
 from sublace.training.prior import PriorDescent
 
@@ -28,7 +28,6 @@ _RATE_CUTS = 3
 # Targets this many times as large as an untrained model's outputs, or as small, bring a warning.
 _FARTHEST = 50
 _FEWEST_ROWS = 4
-_WEIGHT_DECAY = 1e-4
 
 
 def train(
@@ -135,7 +134,7 @@ def check_decay(weight_decay: float | None, prior_precision: PriorPrecision | No
     if learns:
         one_of("prior_precision", prior_precision, ["evidence", "evidence_per_layer"])
     if weight_decay is None:
-        return _WEIGHT_DECAY
+        return WEIGHT_DECAY
     if prior_precision is not None and not learns:
         raise SublaceError("weight_decay and prior_precision both set the prior. Give only one.")
     return (

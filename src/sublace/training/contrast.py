@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from sublace.base import randomness
 from sublace.base.errors import SublaceError
@@ -13,12 +12,17 @@ from sublace.problem import Problem
 from sublace.training.descent import Descent, DivergedError, take_step
 
 _FIRST_SHARE = 0.1  # of the spread that is asked for, which the outputs have at the start
+# A diagonal alone can be wide in a gap only through a unit that is zero on all the data, which
+# smooth units seldom become. A direction can cancel several units on the data.
+_RANK = 10
+_FIRST_ROOT = 1e-3  # beside the diagonal's standard deviations
 
 
 class ContrastiveDescent(Descent):
-    """A descent in which the last layer's weights are the means of a diagonal Gaussian.
+    """A descent in which the last layer's weights are the mean of a Gaussian.
 
-    The outputs are linear in those weights, so their mean and variance have a closed form.
+    Its covariance is a diagonal plus a few directions. The outputs are linear in those weights, so
+    their mean and variance have a closed form.
 
     Args:
         prior: That of all the weights, which counts once for all the training `examples`.
@@ -34,13 +38,20 @@ class ContrastiveDescent(Descent):
         self._layer = self.network.model.get_submodule(self.head.parts[0].layer)
         self._spread, self._strength, self._examples = spread, strength, examples
         self._precisions = prior.diagonal(self._all.gather(self.parameters))
-        self._own = {name: self.parameters[name] for name in self.head.names}
-        self.log_widths = {n: torch.zeros_like(p, requires_grad=True) for n, p in self._own.items()}
-        """The logarithms of the standard deviations of the `head`'s parameters, by name."""
+        self._head_precisions = self.head.gather(self._all.split(self._precisions))
+        self._names: dict[object, str] = {self.parameters[n]: n for n in self.head.names}
+        self.log_widths = torch.zeros_like(self._head_precisions, requires_grad=True)
+        """The (coordinate,) logarithms of the diagonal's standard deviations."""
+        self.root = randomness.normal(_RANK, len(self.head)).to(self.log_widths) * _FIRST_ROOT
+        """The (direction, coordinate) square root of the rest of the covariance.
+
+        It is negligible until the caller makes it require a gradient.
+        """
         with self.network.borrowed():
             variance = self._moments(problem.runner.sample(problem.data.first))[1].mean()
-        for each in self.log_widths.values():
-            each += (_FIRST_SHARE * float(spread.mean()) / variance.sqrt()).log()
+        scale = _FIRST_SHARE * float(spread.mean()) / variance.sqrt()
+        self.log_widths += scale.log()
+        self.root *= scale
 
     def step_with(self, batch: Batch, perturbed: Batch, optimiser: torch.optim.Optimizer) -> None:
         """Take one step on a batch of the data, and on the same with `perturbed` inputs."""
@@ -64,31 +75,37 @@ class ContrastiveDescent(Descent):
 
     def _complexity(self) -> Tensor:
         """Return, less a constant, the head's divergence from its prior and the others' penalty."""
-        squares = {name: parameter.square() for name, parameter in self.parameters.items()}
-        squares |= {name: squares[name] + (2 * log).exp() for name, log in self.log_widths.items()}
-        entropy = self.head.gather(self.log_widths).sum()
-        return self._precisions @ self._all.gather(squares) / 2 - entropy
+        widths = self.log_widths.exp()
+        penalty = self._precisions @ self._all.gather(self.parameters).square()
+        penalty = penalty + self._head_precisions @ (widths.square() + self.root.square().sum(0))
+        relative = (self.root / widths).double()
+        small = relative @ relative.T + torch.eye(_RANK, device=relative.device)
+        complexity: Tensor = (penalty - small.logdet()) / 2 - self.log_widths.sum()
+        return complexity
 
     def _moments(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the (example, *output) mean and variance of the outputs."""
-        layer, calls = self._layer, []
+        layer, names, calls = self._layer, self._names, []
         with layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output))):
             mean = self.run(batch)
         linear = type(layer).forward is nn.Linear.forward and len(calls) == 1 and calls[0][0]
-        names = {parameter: name for name, parameter in self._own.items()}
         if not (linear and layer.weight in names and _same_values(mean, calls[0][1])):
             raise SublaceError(
                 "A noise-contrastive prior needs a model whose output is that of a trainable "
                 "nn.Linear, run once. End the model with one, and scale the targets instead."
             )
-        weight, bias = (
-            (2 * self.log_widths[names[each]]).exp() if each in names else None
-            for each in (layer.weight, layer.bias)
-        )
-        assert weight is not None
-        variance = functional.linear(calls[0][0][0].square(), weight, bias).reshape(mean.shape)
-        dtype = self.network.dtype
-        return mean.to(dtype), variance.to(dtype) + torch.finfo(dtype).tiny ** 0.25
+
+        def through_layer(features: Tensor, rows: Tensor) -> Tensor:
+            """Return the (row, position, output) outputs under (row, coordinate) weights."""
+            own = self.head.split(rows)
+            found = features @ own[names[layer.weight]].view(len(rows), -1, features.shape[1]).mT
+            return found + own[names[layer.bias]][:, None] if layer.bias in names else found
+
+        features = calls[0][0][0].to(dtype := self.network.dtype)
+        features = features.reshape(-1, features.shape[-1])  # (position, feature)
+        variance = through_layer(features.square(), (2 * self.log_widths).exp()[None])[0]
+        variance = variance + through_layer(features, self.root).square().sum(0)
+        return mean.to(dtype), variance.view(mean.shape) + torch.finfo(dtype).tiny ** 0.25
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:

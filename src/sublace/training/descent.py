@@ -14,6 +14,9 @@ from sublace.likelihoods.term import Term
 from sublace.problem import Problem
 from sublace.training.minibatches import double_if_single
 
+WEIGHT_DECAY = 1e-4
+"""The default penalty on the mean loss, wherever the weights are trained."""
+
 
 class DivergedError(SublaceError):
     """The error for training whose steps were so long that the output is no longer finite."""

@@ -65,8 +65,7 @@ class MaskedDescent(Descent):
         """Take one step, in which each mask has the next of the `batches`."""
         parameters, model = self.parameters, self.network.model
         whole = {name: parameters[name].clone() for name in self._factors}
-        for parameter in parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
+        means = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
         # In a random order, or a loader that does not shuffle could give a mask the same examples.
         for row in randomness.permutation(self._count).tolist():
             for name, weight in whole.items():
@@ -75,11 +74,13 @@ class MaskedDescent(Descent):
                 model.get_buffer(name).copy_(rows[row])
             loss = self.loss(next(batches))
             slopes = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-            for (name, parameter), slope in zip(parameters.items(), slopes, strict=True):
+            for name, slope in zip(parameters, slopes, strict=True):
                 factors = self._factors[name][row] if name in whole else 1
-                parameter.grad += slope.to_dense() * factors / self._count
+                means[name] += slope.to_dense() * factors / self._count
             for name, rows in self.statistics.items():
                 rows[row] = model.get_buffer(name)
         for name, weight in whole.items():
             parameters[name].copy_(weight)
+        for name, mean in means.items():
+            parameters[name].grad = mean
         adam.step()

@@ -15,11 +15,10 @@ from sublace.curvature.passes import estimate_noise
 from sublace.priors import PriorMean, PriorPrecision, make_prior, offset_from_mean
 from sublace.problem import Problem
 from sublace.subsets import Subset
-from sublace.training.descent import Descent, DivergedError
+from sublace.training.descent import WEIGHT_DECAY, Descent, DivergedError
 from sublace.training.steps import Share, Steps
 
 _MOMENTUM = 0.9
-_WEIGHT_DECAY = 1e-4
 _FIRST_RATE = 0.1
 _TRIAL_STEPS = 40
 _STATISTICS_BATCHES = 50
@@ -53,7 +52,7 @@ class Trajectory:
         if isinstance(prior_precision, str) and prior_precision != "auto":
             raise SublaceError(f'SGD has no prior_precision="{prior_precision}". Give a number.')
         if isinstance(prior_precision, str):
-            prior_precision = _WEIGHT_DECAY * examples * self._mean_weight
+            prior_precision = WEIGHT_DECAY * examples * self._mean_weight
         self.prior = make_prior(problem.network, subset, prior_precision, prior_mean)
         self._offset = offset_from_mean(problem.network, subset, prior_mean)
         self._decay = self.prior.diagonal(self._offset) / examples
