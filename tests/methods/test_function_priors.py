@@ -76,7 +76,7 @@ def test_a_contrastive_prior_refuses_what_it_cannot_widen(changes, message):
 def test_the_prior_of_a_linear_kernel_is_recovered(unchanged):
     model, x, state = nn.Linear(3, 2).double(), torch.randn(40, 3), torch.get_rng_state()
     with unchanged(model):
-        found = sublace.functional_prior(model, x, lambda x: x @ x.T / 9 + 4, steps=60, draws=256)
+        found = sublace.functional_prior(model, x, lambda x: x @ x.T / 9 + 4, steps=100, draws=256)
     assert torch.equal(state, torch.get_rng_state())
     assert found == pytest.approx({"weight": 9, "bias": 1 / 4}, rel=0.05)
     functions = sublace.prior(model, NOISE, prior_precision=found)

@@ -75,7 +75,7 @@ def functional_prior(
     Examples:
         >>> import torch, sublace
         >>> model, x = torch.nn.Linear(2, 1), torch.randn(20, 2)
-        >>> precisions = sublace.functional_prior(model, x, lambda x: x @ x.T / 4 + 1, steps=50)
+        >>> precisions = sublace.functional_prior(model, x, lambda x: x @ x.T / 4 + 1, steps=100)
         >>> [round(precisions[name]) for name in ("weight", "bias")]
         [4, 1]
         >>> functions = sublace.prior(model, sublace.Gaussian(0.1), prior_precision=precisions)
