@@ -2,19 +2,25 @@ PYTHON ?= python3
 # The folder of public data sets that studies, benchmarks and some tests read.
 DATA ?= ../shared/data
 export SUBLACE_DATA := $(DATA)
-PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# One thread a worker. Files keep their order, so that no slow one is left for the end.
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+test test-lowest: export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-lowest bench studies sweep docs
+.PHONY: demo test lint test-lowest bench studies sweep docs
 
 demo: .venv/.installed
 	.venv/bin/sublace demo
 
-test: .venv/.installed-test docs
+test: .venv/.installed-test
+	.venv/bin/python -m compileall -q src
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint docs
+	.venv/bin/$(PYTEST)
+
+lint: .venv/.installed-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/$(PYTEST)
 
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/$(PYTEST) $(ARGS)

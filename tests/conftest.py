@@ -1,5 +1,6 @@
 """Fixtures that the whole suite shares."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,12 @@ STRUCTURES = ("full", "diag")
 
 # The models are tiny, so more threads only add overhead.
 torch.set_num_threads(1)
+# By default the collector sweeps the libraries' millions of objects again and again.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=STRUCTURES)
