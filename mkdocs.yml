@@ -24,6 +24,7 @@ nav:
       - priors.md
       - calibration.md
       - inference.md
+      - sharing.md
       - groups.md
       - graphical.md
       - derived.md

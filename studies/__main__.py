@@ -21,6 +21,7 @@ STUDIES = {
     "kernel": "kernel_size",
     "priors": "learned_priors",
     "function_priors": "function_priors",
+    "graphical": "graphical",
     "commands": "table_commands",
 }
 

@@ -1,5 +1,7 @@
 """Calibrated uncertainty for a trained PyTorch network, without retraining."""
 
+import importlib
+
 from sublace import diagnostics
 from sublace.base.errors import SublaceError
 from sublace.data.observed import Observed
@@ -91,6 +93,13 @@ __all__ = [
     "trajectory_subspace",
     "variational",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Import `sublace.graphical` when it is first used, since it loads pandas."""
+    if name == "graphical":
+        return importlib.import_module("sublace.graphical")
+    raise AttributeError(f"module 'sublace' has no attribute {name!r}")
 
 
 register_moved_names()

@@ -42,6 +42,8 @@ FIXTURES = {
     "format-2-kernel": {"structure": "kernel", "likelihood": "gaussian"},
     "format-2-sparse_kernel": {"method": "laplace", "structure": "kernel", "size": 4},
     "format-2-kfac_reduce": {"structure": "kfac_reduce"},
+    "format-2-drifted": {"method": "drift", "likelihood": "gaussian"},
+    "format-2-masksembles": {"method": "masksembles", "epochs": 2, "masks": 2},
 }
 ENDINGS = {"snapshots": lambda: nn.BatchNorm1d(3), "dropout": nn.Dropout}
 
@@ -67,6 +69,8 @@ def fit(likelihood="categorical", method=None, **options):
         return sublace.dropout(model, likelihood, validation=data)
     if method == "ensemble":
         return sublace.ensemble([model, fit(likelihood)], likelihood)
+    if method == "drift":
+        return fit(likelihood).update((data[0][:4], -targets[:4]), drift=0.5)
     if method == "few data":
         with patch("sublace.methods.subnetwork._USUAL_SIZE", 20):
             return sublace.subnetwork(model, (data[0][:4], targets[:4]), likelihood)

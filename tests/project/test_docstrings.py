@@ -13,6 +13,7 @@ import pytest
 from matplotlib import pyplot
 
 import sublace
+import sublace.graphical
 import sublace.plot
 import sublace.sklearn
 from sublace.integrations import botorch, lightning, transformers
@@ -25,9 +26,10 @@ FILES = {
 }
 TREES = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in FILES.items()}
 INTEGRATIONS = botorch, lightning, transformers
+FRONTS = sublace, sublace.diagnostics, sublace.graphical, sublace.plot, sublace.sklearn
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sublace, sublace.diagnostics, sublace.plot, sublace.sklearn, *INTEGRATIONS)
+    for module in (*FRONTS, *INTEGRATIONS)
     for name in module.__all__
 }
 

@@ -10,12 +10,11 @@ from sublace.inference.gp.columns import RawInputs
 from sublace.inference.gp.survey import Survey
 from sublace.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from sublace.model.network import Forward
-from sublace.posteriors.base import FittedModel, Weights
+from sublace.posteriors.base import FittedModel
 from sublace.posteriors.gaussian_process import ProcessBackend
 from sublace.posteriors.guard import warn_if_unsound
 from sublace.posteriors.posterior import Posterior
 from sublace.problem import open_problem
-from sublace.training.descent import Descent
 
 _KERNELS = ("arcsine", "rbf", "matern")
 
@@ -103,7 +102,7 @@ def gaussian_process(
             trainer.likelihood(),
             kernel,
             {name: tensor.detach() for name, tensor in trainer.process.tensors().items()},
-            {} if trainer.features is None else _collect_weights(trainer.features, model),
+            {} if trainer.features is None else trainer.features.trained_weights(),
             trainer.inputs,
             survey.outputs,
             survey.shape,
@@ -114,17 +113,3 @@ def gaussian_process(
         )
         warn_if_unsound(backend, problem, has_network=False)
         return Posterior(backend)
-
-
-def _collect_weights(descent: Descent, original: nn.Module) -> Weights:
-    """Return the trained parameters, and the buffers that differ from the `original` model's.
-
-    Such buffers, as those of BatchNorm, have moved in training.
-    """
-    now = dict(descent.network.model.named_buffers())
-    moved = {
-        name: now[name]
-        for name, was in original.named_buffers()
-        if was.layout == torch.strided and now[name].shape == was.shape and not now[name].equal(was)
-    }
-    return {name: tensor.detach() for name, tensor in (descent.parameters | moved).items()}
