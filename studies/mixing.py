@@ -45,13 +45,13 @@ def found(method: str, subset: str, **options: str) -> dict:
 
 
 def shared_columns(result: dict) -> dict[str, str]:
-    named = re.search(r"[Pp]ass (\w+=[^ ,]+)", result["warning"])
+    named = re.findall(r'(\w+=(?:"\w+"|\d+))', result["warning"].partition("Pass ")[2])
     return {
         "Training RMSE": f"{result['error']:.3f}",
         "Spread": f"{result['spread']:.3f}",
         "Log-likelihood in the gap": f"{result['gap']:.2f}",
         "CPU seconds": f"{result['seconds']:.0f}",
-        "Warning": f"`{named[1]}`" if named else "Yes" * bool(result["warning"]),
+        "Warning": ", ".join(f"`{each}`" for each in named) or "Yes" * bool(result["warning"]),
     }
 
 

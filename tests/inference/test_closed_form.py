@@ -49,7 +49,8 @@ def assert_recovered(posterior, tolerance):
     [("nuts", 0.2), ("hmc", 0.2), ("metropolis", 0.2), ("sgld", 0.35), ("sghmc", 0.35)],
 )
 def test_a_sampler_recovers_it(sampler, tolerance):
-    posterior = run(sublace.mcmc, sampler=sampler)
+    # Pyro's chains run one after another, and two are enough.
+    posterior = run(sublace.mcmc, sampler=sampler, chains=2 if sampler in ("nuts", "hmc") else 4)
     assert_recovered(posterior, tolerance)
     assert posterior.diagnostics["r_hat"] < 1.05 and posterior.diagnostics["ess"] > 80
 

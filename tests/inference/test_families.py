@@ -41,10 +41,8 @@ def test_on_a_curved_posterior_the_flow_beats_the_full_gaussian(tmp_path, unchan
     evidence = np.log(joint.sum() * 0.025**2)
     random = torch.get_rng_state()
     with unchanged(model):
-        flow, full = (
-            sublace.variational(*problem, family=family, steps=steps, learning_rate=0.1, **prior)
-            for family, steps in (("flow", 400), ("full", 200))
-        )
+        flow = sublace.variational(*problem, family="flow", steps=700, **prior)
+        full = sublace.variational(*problem, family="full", steps=150, learning_rate=0.1, **prior)
     assert torch.equal(torch.get_rng_state(), random)
     # The best Gaussian's bound follows from its moments, up to the prior's slight pull on b.
     mean, sd = np.meshgrid(np.linspace(0, 2, 201), np.linspace(0.05, 2, 201))
@@ -118,7 +116,9 @@ def test_the_rank_one_family_finds_a_linear_models_posterior(tmp_path):
     model, x = nn.Linear(4, 3, bias=False).double(), 5 * torch.eye(4).double().repeat(4, 1)
     y = (model(x) * torch.tensor([0.5, 1, 2])).detach()
     problem = model, (x, y), sublace.Gaussian(NOISE)
-    posterior = sublace.variational(*problem, family="rank_one", prior_precision=1.0, steps=400)
+    posterior = sublace.variational(
+        *problem, family="rank_one", prior_precision=1.0, steps=250, learning_rate=0.05
+    )
     directions = factor_directions(model)
     onto = directions.pinverse() @ directions
     precision, trained = 100 / NOISE**2 + 1, model.weight.detach().flatten()
@@ -155,15 +155,14 @@ def test_rank_one_factors_need_whole_matrices(subset, cause):
         sublace.variational(*awkward(), family="rank_one", subset=subset)
 
 
-def test_a_fit_that_underfits_names_a_subset_that_does_not():
+def test_a_fit_that_underfits_names_a_setting_that_does_not():
     x = torch.linspace(-2, 2, 40)[:, None]
-    data, likelihood = (x, (2 * x).sin() + 0.3 * torch.randn(40, 1)), sublace.Gaussian(0.3)
+    data, likelihood = (x, (3 * x).sin() + 0.3 * torch.randn(40, 1)), sublace.Gaussian(0.3)
     model = nn.Sequential(nn.Linear(1, 14), nn.Tanh(), nn.Linear(14, 14), nn.Tanh())
     model = nn.Sequential(*model, nn.Linear(14, 1))
     model = sublace.train(model, data, likelihood, epochs=150, learning_rate=0.03)
-    options = {"steps": 150, "learning_rate": 0.1, "prior_precision": 1.0}
-    with pytest.warns(UserWarning, match=r"underfits.*subset=sublace.select\(.*size=50"):
-        assert "underfits" in sublace.variational(model, data, likelihood, **options).summary()
-    subset = sublace.select(model, data, likelihood, size=50)
-    sound = sublace.variational(model, data, likelihood, subset=subset, **options)
-    assert "underfits" not in sound.summary()
+    problem, options = (model, data, likelihood), {"steps": 100, "learning_rate": 0.2}
+    with pytest.warns(UserWarning, match=r'underfits.*family="full" and subset=.*size=50'):
+        assert "underfits" in sublace.variational(*problem, **options).summary()
+    options = {"subset": sublace.select(*problem, size=50)}
+    assert "underfits" not in sublace.variational(*problem, family="full", **options).summary()

@@ -32,9 +32,9 @@ def test_r_hat_and_the_effective_size_are_arvizs(chains, draws, memory):
     assert ess == pytest.approx(import_arviz().ess(series), rel=0.03)
 
 
-@pytest.mark.filterwarnings("ignore:The chains have not mixed")
+@pytest.mark.filterwarnings("ignore:The chains have not mixed", "ignore:More chains")
 def test_sghmc_adapts_to_a_thin_curved_posterior():
-    posterior = on_a_banana(0.1, sampler="sghmc", chains=64, draws=64, warmup=40, thinning=12)
+    posterior = on_a_banana(0.1, sampler="sghmc", chains=200, draws=20, warmup=40, thinning=25)
     assert posterior.diagnostics["friction"] < 1
     a, b = np.moveaxis(posterior.to_arviz().posterior["weights"].values, -1, 0)
     across, grid = 0.1**2 / 2, np.linspace(-5, 5, 1001)
@@ -42,9 +42,8 @@ def test_sghmc_adapts_to_a_thin_curved_posterior():
     along, fourth = (np.average(grid**power, weights=marginal) for power in (2, 4))
     share = across / (1 + across)
     for found, exact in ((a**2, along), ((b - a**2) ** 2, share + share**2 * fourth)):
-        size = import_arviz().ess(found, method="mean")
-        assert size > 200
-        assert found.mean() == pytest.approx(exact, abs=4 * found.std() / size**0.5)
+        error = stats.sem(found.mean(1))  # the chains are independent
+        assert error < exact / 10 and found.mean() == pytest.approx(exact, abs=4 * error)
 
 
 @pytest.mark.filterwarnings("ignore:The chains have not mixed")

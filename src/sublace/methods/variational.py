@@ -39,7 +39,9 @@ _FAMILIES: dict[str, type[Family]] = {
     "flow": FlowFamily,
     "rank_one": MeanFieldFamily,
 }
-_DRAWS_FOR_THE_BOUND = 8  # times as many as a step takes
+# The final bound takes this many steps' draws on all the data, at about a tenth of the fit's cost.
+_ROUNDS_FOR_THE_BOUND = 8, 100
+_PAIRS_FOR_THE_MEAN = 8
 # A fit underfits if its mean outputs lose this many nats for each target to the network's.
 _MOST_LOSS = 0.1
 _SMALL_SUBSET = 100
@@ -122,10 +124,10 @@ def variational(
             with ranks.drawing(alike=True):
                 fitted = kind(whitened, min(rank, len(over)))
             mean = _maximise_elbo(whitened, fitted, steps, rate)
-            offsets, entropies = _draw_alike(fitted, _DRAWS_FOR_THE_BOUND * fitted.pairs, ranks)
-            constant = (len(over) + log_posterior.precisions.log().sum()) / 2
-            elbo = float((log_posterior.density(mean + offsets) + entropies).mean() + constant)
-            loss = _measure_underfit(log_posterior, mean + offsets, whitened.centre)
+            epochs = steps * size // max(size, log_posterior.examples)
+            elbo = _estimate_elbo(log_posterior, fitted, mean, epochs)
+            some = mean + _draw_alike(fitted, _PAIRS_FOR_THE_MEAN, ranks)[0]
+            loss = _measure_underfit(log_posterior, some, whitened.centre)
             if family == "flow":
                 kept = mean + _draw_alike(fitted, draws, ranks)[0][:draws]  # not their opposites
                 changes = WeightDistribution.of(kept.to(network.dtype))
@@ -138,8 +140,8 @@ def variational(
         if loss > _MOST_LOSS:
             facts["note"] = (
                 f"The variational posterior underfits: its mean outputs lose {loss:.2g} nats for "
-                f"each training target to the network's. {_name_remedy(len(over), steps)}"
-            )
+                "each training target to the network's. "
+            ) + _name_remedy(fitted, len(over), steps)
             warnings.warn(facts["note"], stacklevel=2)
         return to_posterior(problem, log_posterior, changes, "Variational", facts, {"elbo": elbo})
 
@@ -174,6 +176,17 @@ def _draw_alike(family: Family, pairs: int, ranks: Ranks) -> tuple[Tensor, Tenso
         return family.draw(pairs)
 
 
+def _estimate_elbo(log_posterior: LogPosterior, family: Family, mean: Tensor, epochs: int) -> float:
+    """Return the ELBO on all the data, from more draws if the fit took more `epochs`."""
+    least, most = _ROUNDS_FOR_THE_BOUND
+    bounds = []
+    for _ in range(min(most, max(least, epochs // 4))):
+        offsets, entropies = _draw_alike(family, family.pairs, log_posterior.problem.ranks)
+        bounds.append(log_posterior.density(mean + offsets) + entropies)
+    constant = (mean.shape[1] + log_posterior.precisions.log().sum()) / 2
+    return float(torch.cat(bounds).mean() + constant)
+
+
 def _measure_underfit(log_posterior: LogPosterior, changes: Tensor, mode: Tensor) -> float:
     """Return the nats for each target that the mean outputs of some draws lose to the network's.
 
@@ -191,8 +204,10 @@ def _measure_underfit(log_posterior: LogPosterior, changes: Tensor, mode: Tensor
     return float((totals[:2].min() - totals[2]) / totals[3].clamp(min=1))
 
 
-def _name_remedy(coordinates: int, steps: int) -> str:
+def _name_remedy(family: Family, coordinates: int, steps: int) -> str:
     """Return a sentence with the setting that should mend a fit that underfits."""
     if coordinates > _SMALL_SUBSET:
-        return f"Pass subset=sublace.select(model, data, likelihood, size={_SMALL_SUBSET // 2})."
-    return f"Pass steps={max(1000, 4 * steps)}, or a larger prior_precision."
+        return 'Pass family="full" and subset=sublace.select(model, data, likelihood, size=50).'
+    if not isinstance(family, FullRankFamily):
+        return 'Pass family="full" with this subset.'
+    return f"Pass steps={max(1000, 4 * steps)}, or choose a smaller subset."

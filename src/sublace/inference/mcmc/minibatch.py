@@ -25,7 +25,7 @@ _STEP_FOR_NOISE = 0.4
 _LONGEST_STEP = 0.15
 # In the warmup, these rates of the log step balance where one draw in fifty overheats.
 _GROWTH, _CUT = 0.03, 1.6
-_MARGIN = 0.7
+_MARGIN, _LATE_CUT = 0.7, 0.1
 
 
 def sgld(density: Whitened, starts: Tensor, schedule: ChainSchedule) -> Iterator[Chains]:
@@ -98,13 +98,13 @@ class _Momenta:
         """Return the next (draw, chain, coordinate) draws. The step grows only while `warming`."""
         kept, title = [], "Warming up" if warming else "SGHMC"
         for _ in track_steps(count, title, self._schedule.progress):
-            z, momentum, value = self._move()
+            z, momentum, value, heat = self._move()
             if self._schedule.step_size is None:
-                cool = (momentum.square().sum(1) < self._hottest) & value.isfinite()
+                cool = (heat < self._hottest) & value.isfinite()
                 z = z.where(cool[:, None], self.z)
                 momentum = momentum.where(cool[:, None], self.density.draw_noise(len(z)))
                 hot = len(z) - int(cool.sum())
-                change = _GROWTH - _CUT * hot / len(z) if warming else -_CUT / 4 * hot / len(z)
+                change = _GROWTH - _CUT * hot / len(z) if warming else -_LATE_CUT * min(hot, 4)
                 self.step = min(self.step * math.exp(change), _find_longest_step(self.density))
                 self.overheated += hot
             else:
@@ -113,15 +113,17 @@ class _Momenta:
             kept.append(z)
         return torch.stack(kept)
 
-    def _move(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the points, the momenta and the last log densities after one draw's steps."""
+    def _move(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Take a draw's steps. Return points, momenta, log densities and peak squared momenta."""
         z, momentum, remaining = self.z, self._momentum, math.exp(-self.friction * self.step)
+        heat = z.new_zeros(len(z))
         for _ in range(self.count_steps()):
+            z = z + self.step * momentum  # first, so that the heat also vouches for the last point
             value, gradient = self.density(z, next(self._minibatches))
             noise = math.sqrt(1 - remaining**2) * self.density.draw_noise(len(z))
             momentum = remaining * momentum + noise + self.step * gradient
-            z = z + self.step * momentum
-        return z, momentum, value
+            heat = heat.maximum(momentum.square().sum(1))
+        return z, momentum, value, heat
 
 
 def _warm_up_langevin(
