@@ -53,6 +53,40 @@ def test_the_unet_is_least_sure_of_a_shape_it_never_saw(tmp_path):
     assert all(column.mean() > 0.15 for column in np.array_split(coloured, 4, axis=1)[1:])
 
 
+def test_the_deep_image_prior_restores_a_photograph_and_ranks_its_errors(tmp_path):
+    pytest.importorskip("skimage")
+    example = run("deep_image_prior")
+    rows = example.main(**example.QUICK, path=tmp_path / "restored.png")
+
+    # The noisy image itself has 20 dB.
+    for (task, prediction, scores), least in zip(rows.values(), (22, 12, 19), strict=True):
+        assert prediction.epistemic.shape == task.classical.shape == (1, 3, 32, 32)
+        assert scores["networks"] > least and scores["classical"] > least
+        if task.scored.all():  # two holes are too few pixels to judge a map by
+            assert scores["rank"] > 0.35 and scores["coverage"] > 0.7
+    assert (np.ptp(imread(tmp_path / "restored.png")[..., :3], axis=2) > 0.01).mean() > 0.4
+
+
+def test_an_untrained_cnn_knows_a_texture_wherever_it_lies(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBLACE_DATA", str(tmp_path))
+    (tmp_path / "cifar10").mkdir()
+    random = np.random.default_rng(0)
+    tiles = random.uniform(0, 200, (10, 8, 8, 3))
+    for name, count in ("train", 300), ("test", 100):
+        labels, shifts = np.arange(count) % 10, random.integers(8, size=(count, 2))
+        moved = [np.roll(tiles[n], shift, (0, 1)) for n, shift in zip(labels, shifts, strict=True)]
+        images = np.tile(moved, (1, 2, 2, 1)) + random.uniform(0, 55, (count, 16, 16, 3))
+        np.savez(tmp_path / "cifar10" / name, images=images.astype(np.uint8), labels=labels)
+    example = run("random_features")
+    results, alike = example.main(**example.QUICK, path=tmp_path / "kernels.png")
+
+    pixels, features = results["pixels"][300], results["untrained CNN"][300]
+    assert features["accuracy"] > 0.9 and pixels["accuracy"] < 0.6
+    assert features["log_likelihood"] > pixels["log_likelihood"] + 0.5
+    assert alike["untrained CNN"].float().mean() > alike["pixels"].float().mean()
+    assert (tmp_path / "kernels.png").exists()
+
+
 def test_active_learning_labels_the_most_uncertain_points_and_spreads_them(monkeypatch, capsys):
     example = run("active_learning")
     model, known, pool = nn.Linear(2, 1), 0.4 * torch.randn(10, 2), example.square(50)
