@@ -22,6 +22,7 @@ STUDIES = {
     "priors": "learned_priors",
     "function_priors": "function_priors",
     "graphical": "graphical",
+    "network_priors": "network_priors",
     "commands": "table_commands",
 }
 
