@@ -1,5 +1,6 @@
 """The pass of moments, against closed forms and against sampling."""
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -162,6 +163,60 @@ def test_batches_do_not_matter():
         assert_close(batched.output_var, posterior.predict(x.clone(), **options).output_var)
 
 
+class After(nn.Linear):
+    """A function of a linear layer's output."""
+
+    def __init__(self, function):
+        super().__init__(3, 2)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "input_var"),
+    [
+        (lambda h: h * h, 1.0),
+        (lambda h: h * (h + 1), 1.0),
+        (lambda h: h.clamp(min=0), 9.0),
+        (lambda h: nn.functional.linear(input=h, weight=torch.ones(1, 2).type_as(h)), 1.0),
+        (lambda h: torch.layer_norm(nn.functional.pad(h, (0, 2), value=1.0), (4,))[:, :2], 1e-4),
+    ],
+)
+def test_products_clamps_and_any_form_of_call_are_near_sampling(function, input_var):
+    model, x = After(function).double(), torch.randn(3, 3).double()
+    posterior = fit(model, x, 1e12)
+    prediction = posterior.predict(x, method="moments", input_var=input_var)
+    assert_like(prediction, sample(posterior, model, x, input_var), 0.06)
+
+
+def test_variances_may_be_a_series_and_go_to_evaluate():
+    posterior = fit(nn.Linear(3, 1), x := torch.randn(5, 3))
+    options = {"method": "moments", "input_var": pd.Series([1.0, 2.0, 0.0], list("abc"))}
+    expected = posterior.predict(x, method="moments", input_var=[1, 2, 0]).log_prob(x[:, :1])
+    found = sublace.evaluate(posterior, (x, x[:, :1]), **options)["log_likelihood"]
+    assert found == pytest.approx(float(expected.mean()))
+
+
+def fill_a_view(h):
+    (filled := torch.zeros_like(h))[:, :1].add_(h[:, :1])
+    return filled
+
+
+def fill_under_a_view(h):
+    view = (filled := torch.zeros_like(h))[:, :1]
+    filled += h
+    return view
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_does_not_swallow_the_variance():
+    model = nn.Sequential(nn.Linear(3, 2), torch.jit.script(nn.Tanh()), nn.Linear(2, 1))
+    with pytest.raises(SublaceError, match="TorchScript"):
+        fit(model, x := torch.randn(4, 3)).predict(x, method="moments")
+
+
 class Writes(nn.Linear):
     def forward(self, x):
         output = super().forward(x)
@@ -174,6 +229,8 @@ class Writes(nn.Linear):
     [
         (mlp(nn.Softmin(1)), {}, r"through the model's softmin\(\)"),
         (Writes(3, 2), {}, "change in place"),
+        (After(fill_a_view), {}, "change in place"),
+        (After(fill_under_a_view), {}, "change in place"),
         (nn.Linear(3, 1), {"input_var": -1}, "not negative"),
         (nn.Linear(3, 1), {"input_var": "small"}, "must be a number"),
         (nn.Linear(3, 1), {"input_var": torch.ones(4)}, r"shape \(4,\)"),

@@ -30,7 +30,7 @@ from sublace.posteriors.serving import serve
 from sublace.posteriors.summary import format_facts
 from sublace.posteriors.updating import update_laplace
 from sublace.prediction.differentiable import wants_gradient
-from sublace.prediction.options import Options, read_variances
+from sublace.prediction.options import Options
 from sublace.prediction.prediction import Prediction
 from sublace.priors import Precisions, PriorPrecision
 from sublace.problem import Problem, open_problem
@@ -167,8 +167,7 @@ class Posterior:
         options = Options(
             method, samples, link, covariance, rank, directions, seed, memory, progress
         )
-        if input_var is not None:
-            options = replace(options, input_var=read_variances(input_var))
+        options = replace(options, input_var=input_var)
         return self._backend.for_single_inputs().predict(inputs, options, wants_gradient(inputs))
 
     def to_module(

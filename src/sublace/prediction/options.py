@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sublace.base.errors import SublaceError, one_of, positive_integer
 from sublace.base.progress import track_examples
-from sublace.data.batch import Batch
+from sublace.data.batch import Batch, as_tensor
 from sublace.likelihoods.links import LINKS
 from sublace.model.reader import Reader
 from sublace.prediction.linearised import DIRECTIONS
@@ -54,6 +54,8 @@ class Options:
             raise SublaceError('method="moments" gives neither a covariance nor link="mc".')
         if self.method != "moments" and self.input_var is not None:
             raise SublaceError('input_var is for method="moments". Pass that too.')
+        if self.input_var is not None:
+            object.__setattr__(self, "input_var", _read_variances(self.input_var))
 
     def read(self, inputs: Reader) -> Iterator[Batch]:
         """Iterate over the inputs to predict, with any progress bar."""
@@ -65,12 +67,10 @@ class Options:
             watch(chunk)
 
 
-def read_variances(input_var: Any) -> Tensor | None:
+def _read_variances(input_var: Any) -> Tensor:
     """Return a user's `input_var` as a float64 tensor, or refuse it."""
-    if input_var is None:
-        return None
     try:
-        variances = torch.as_tensor(input_var, dtype=torch.float64).detach()
+        variances = torch.as_tensor(as_tensor(input_var), dtype=torch.float64).detach()
     except (TypeError, ValueError) as error:
         raise SublaceError(f"input_var must be a number or an array of them: {error}") from error
     if not (variances.isfinite() & (variances >= 0)).all():

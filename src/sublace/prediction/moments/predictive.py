@@ -86,8 +86,8 @@ class MomentPass:
                 for part, own in zip(subset.parts, variances.split(subset.sizes), strict=True):
                     weight = network.parameters[part.name]
                     sources.append(Moments(weight, part.scatter(own.to(weight))))
-            with (propagation := Propagation(sources)):
-                output = network.run_unguarded(chunk.inputs)
+            propagation = Propagation(sources)
+            output = propagation.run(lambda: network.run_unguarded(chunk.inputs))
             return propagation.moments_of(output)
 
 

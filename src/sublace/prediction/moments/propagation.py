@@ -1,6 +1,7 @@
 """Runs any model once, and keeps the moments of each tensor that depends on an uncertain one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sublace.base.errors import SublaceError
-from sublace.base.torch_internals import versions
+from sublace.base.torch_internals import intercept_operations, versions
 from sublace.data.batch import map_leaves, tensor_leaves
 from sublace.prediction.moments.rules import RULES, Call, Moments
 
 # These read only a tensor's shape and dtype.
 _BLIND = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_OVERWRITTEN = "change in place of a tensor that has views"
 
 
 class Propagation(TorchFunctionMode):
@@ -29,6 +31,8 @@ class Propagation(TorchFunctionMode):
         super().__init__()
         self._known: Any = WeakIdKeyDictionary()
         """For each uncertain tensor, its version then and its moments or why they were lost."""
+        self._watching = True
+        """Whether operations are intercepted now, which they are not while one is being run."""
         for source in sources:
             self._note(source.mean, source)
 
@@ -41,21 +45,39 @@ class Propagation(TorchFunctionMode):
             )
         return found or Moments(tensor, torch.zeros_like(tensor))
 
+    def run(self, model: Callable[[], Tensor]) -> Tensor:
+        """Return the result of a pass, whose tensors' moments are then known."""
+        with self, intercept_operations(self._run_compiled):
+            return model()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with intercept_operations(None) if self._watching else nullcontext():
+            return self._carry(func, args, kwargs or {})
+
+    def _run_compiled(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operation that no Python function called, and note the moments that it loses."""
+        self._watching = False
+        result = operation(*args, **kwargs)
+        if any(map(self._look_up, tensor_leaves((args, kwargs)))):
+            self._lose(result, "TorchScript or compiled extension")
+        self._watching = True
+        return result
+
+    def _carry(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a torch function, and note the moments of its result."""
         found = {id(t): m for t in tensor_leaves((args, kwargs)) if (m := self._look_up(t))}
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
         if not found or name in _BLIND:
             return func(*args, **kwargs)
         rule = RULES.get(name.strip("_"))
         lost = next((each for each in found.values() if isinstance(each, str)), None)
+        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        if args and (in_place or name == "__setitem__"):
+            self._lose(getattr(args[0], "_base", None), _OVERWRITTEN)
         if lost or rule is None:
             result = func(*args, **kwargs)
-            for tensor in tensor_leaves(args[0] if name == "__setitem__" else result):
-                if tensor.is_floating_point():
-                    self._note(tensor, lost or f"{name}()")
+            self._lose(args[0] if name == "__setitem__" else result, lost or f"{name}()")
             return result
-        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
 
         def apply(*args: Any, **kwargs: Any) -> Any:
             return func(args[0].clone(), *args[1:], **kwargs) if in_place else func(*args, **kwargs)
@@ -80,11 +102,19 @@ class Propagation(TorchFunctionMode):
         self._known[tensor] = versions([tensor]), spread
         return tensor
 
+    def _lose(self, tensors: Any, cause: str) -> None:
+        """Record that the moments of any real tensors in a result are not known."""
+        for tensor in tensor_leaves(tensors):
+            if tensor.is_floating_point():
+                self._note(tensor, cause)
+
     def _look_up(self, tensor: Tensor) -> Moments | str | None:
         """Return a tensor's moments, the operation that lost them, or None if it is certain."""
-        if tensor not in self._known:
-            return None
+        if tensor not in self._known:  # though it may view what has since become uncertain
+            return (
+                _OVERWRITTEN if tensor._base is not None and tensor._base in self._known else None
+            )
         version, spread = self._known[tensor]
         if version != versions([tensor]):
-            return "change in place of a tensor that has views"
+            return _OVERWRITTEN
         return spread if isinstance(spread, str) else Moments(tensor, *spread)

@@ -14,6 +14,8 @@ import torch
 from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
+from sublace.data.batch import tensor_leaves
+
 _NODES, _WEIGHTS = hermegauss(32)
 _QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
 
@@ -81,13 +83,14 @@ def _entrywise(call: Call) -> Moments:
 
 def _product(call: Call) -> Moments:
     """Carry moments through a product of two independent tensors, with any bias added to it."""
-    left, right = map(call.moments_of, call.args[:2])
-    rest = (None, *call.args[3:]) if len(call.args) > 2 else ()
+    named = {key: None if key == "bias" else value for key, value in call.kwargs.items()}
+    args = *call.args, *(named.pop(key) for key in ("input", "weight", "other") if key in named)
+    left, right = map(call.moments_of, args[:2])
+    rest = (None, *args[3:]) if len(args) > 2 else ()
 
     def multiply(first: Tensor, second: Tensor) -> Tensor:
-        return call.function(first, second, *rest, **call.kwargs | dict.fromkeys(named))
+        return call.function(first, second, *rest, **named)
 
-    named = call.kwargs.keys() & {"bias"}
     var = multiply(left.var + left.shared, right.var + right.shared)
     var = var + multiply(left.var, right.mean**2) + multiply(left.mean**2, right.var)
     biases = [each for each in call.uncertain if each not in (left, right)]
@@ -96,6 +99,21 @@ def _product(call: Call) -> Moments:
         return result
     covariance = torch.vmap(multiply)(left.root, right.root).sum(0)
     return Moments(result.mean + covariance, result.var, result.root)
+
+
+def _multiply(call: Call) -> Moments:
+    """Carry moments through a product of entries, whose factors may be correlated or the same."""
+    if len(call.args) > 1 and call.args[0] is call.args[1]:
+        return _activation(call)
+    result = _product(call)
+    covariance = result.mean - call.at(*(each.mean for each in call.uncertain))
+    return Moments(result.mean, result.var + covariance**2, result.root)  # Isserlis' theorem
+
+
+def _clamp(call: Call) -> Moments:
+    """Carry moments through a clamp, which between plain numbers is an activation."""
+    between_numbers = len(tensor_leaves((call.args, call.kwargs))) == 1
+    return _activation(call) if between_numbers else _entrywise(call)
 
 
 def _sum(call: Call) -> Moments:
@@ -109,9 +127,11 @@ def _sum(call: Call) -> Moments:
 
 def _layer_norm(call: Call) -> Moments:
     """Carry moments through a layer norm, whose statistics one entry's own noise hardly moves."""
-    units, axes = call.moments_of(call.args[0]), tuple(range(-len(call.args[1]), 0))
-    spread = units.mean.var(axes, correction=0, keepdim=True) + call.kwargs["eps"]
-    gain = 1 if call.kwargs["weight"] is None else call.kwargs["weight"]
+    names = "input", "normalized_shape", "weight", "bias", "eps"
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    units, axes = call.moments_of(given["input"]), tuple(range(-len(given["normalized_shape"]), 0))
+    spread = units.mean.var(axes, correction=0, keepdim=True) + given.get("eps", 1e-5)
+    gain = 1 if given.get("weight") is None else given["weight"]
     others = call.entrywise_variance([each for each in call.uncertain if each is not units])
     return call.with_variance(units.var * gain**2 / spread + others)
 
@@ -148,11 +168,13 @@ def _activated(units: Moments, mean: Tensor, var: Tensor, slope: Tensor) -> Mome
 
 
 _NAMES = {
-    _entrywise: """add sub rsub neg div rdiv log sqrt clamp where masked_fill batch_norm embedding
+    _entrywise: """add sub rsub neg div rdiv log sqrt where masked_fill batch_norm embedding
         max_pool1d max_pool2d max_pool3d dropout dropout1d dropout2d dropout3d getitem cat concat
         stack chunk split unbind pad view view_as reshape flatten unflatten squeeze unsqueeze
-        permute transpose movedim t T mT expand contiguous clone to float double""",
-    _product: "linear matmul mul conv1d conv2d conv3d conv_transpose1d conv_transpose2d",
+        permute transpose movedim t T mT expand contiguous clone to type_as float double""",
+    _product: "linear matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d",
+    _multiply: "mul",
+    _clamp: "clamp",
     _sum: """sum mean avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
         adaptive_avg_pool3d""",
     _layer_norm: "layer_norm",
