@@ -99,10 +99,12 @@ def test_an_impossible_cell_scores_minus_infinity_and_spares_the_others(network)
         ({"x": ["empty"]}, {}, "Only 0 rows"),
         ({"infinite": []}, {}, "infinite value"),
         ({"mixed": []}, {}, r"also text, such as '\?'"),
+        ({"text": []}, {}, "numbers as text, such as '0'"),
     ],
 )
 def test_a_bad_graph_or_table_is_refused(parents, kinds, message):
     frame = table().assign(empty=np.nan, infinite=np.inf, mixed=[0.5, 1.5, "?"] * 20)
+    frame["text"] = ["?", *map(str, range(59))]
     with pytest.raises(SublaceError, match=message):
         BayesianNetwork(parents, kinds=kinds).fit(frame)
 

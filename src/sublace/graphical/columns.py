@@ -244,6 +244,14 @@ def plain_column(cells: pd.Series, asked: str | None) -> Column:
             f"{cells.name!r} holds {holds} values. Convert them to real numbers, such as days "
             "since a start, or to labels, such as the month."
         )
+    if holds == "string":
+        numbers = pd.to_numeric(labels := cells.dropna().drop_duplicates(), errors="coerce")
+        if numbers.notna().sum() > max(_FEW_VALUES, len(labels) / 2):
+            raise SublaceError(
+                f"{cells.name!r} holds numbers as text, such as {labels[numbers.notna()].iloc[0]!r}"
+                '. Convert them with pandas.to_numeric(errors="coerce"), or name the column as '
+                '"categorical" in kinds.'
+            )
     if holds in ("mixed", "mixed-integer"):
         present = cells.dropna().tolist()
         texts = [cell for cell in present if isinstance(cell, str)]

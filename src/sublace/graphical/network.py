@@ -135,7 +135,7 @@ class BayesianNetwork:
 
         Raises:
             SublaceError: If the network is not fitted, a column or a label is unknown, a column is
-                both given and set, or a given value is impossible.
+                both given and set, or a given value that must inform its parents is impossible.
         """
         count, nodes = positive_integer("n", n), self._fitted()
         given, do = self._check_names("given", given), self._check_names("do", do)

@@ -102,8 +102,9 @@ class Sampler:
                 blamed = [name for name, each in logs.items() if not each.isfinite().any()]
                 raise SublaceError(
                     f"The value given for {', '.join(map(repr, blamed or logs))} has no "
-                    "probability under the fit, as a fraction has none in a column of whole "
-                    'numbers. Give another, or name the column as "continuous" in kinds.'
+                    "probability under the fit: it is a fraction among whole numbers, below "
+                    "their lower bound, or none of a column's few values. Give another, or name "
+                    'the column as "continuous" in kinds.'
                 )
             size = float(_effective_size(weights))
         # Systematic resampling repeats as few particles as their weights allow.
