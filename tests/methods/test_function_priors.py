@@ -123,6 +123,7 @@ def test_it_warns_of_a_process_that_the_network_cannot_match():
     ("kernel", "message"),
     [
         ("rbf", "cannot be called"),
+        (lambda x, other: x @ other.T, "with one batch"),
         (lambda x: x, r"returned shape \(4, 2\)"),
         (lambda x: torch.cdist(x, x), "not a covariance"),
         (lambda x: x @ x.T * torch.nan, "not a covariance"),
@@ -131,3 +132,8 @@ def test_it_warns_of_a_process_that_the_network_cannot_match():
 def test_a_kernel_must_give_a_covariance(kernel, message):
     with pytest.raises(sublace.SublaceError, match=message):
         sublace.functional_prior(nn.Linear(2, 1), torch.randn(4, 2), kernel)
+
+
+def test_targets_among_the_inputs_are_not_blamed_on_the_kernel():
+    with pytest.raises(sublace.SublaceError, match="argument"):
+        sublace.functional_prior(nn.Linear(2, 1), (torch.eye(2), torch.ones(2)), lambda x: x @ x.T)

@@ -91,6 +91,7 @@ def functional_prior(
         reader = Reader(inputs, runner, len(inputs) if type(inputs) is tuple else 1, "the inputs")
         room = budget(memory, network.device)
         problem = Problem(runner, reader, Likelihood(), room, seed, progress, Ranks())
+        runner(runner.sample(reader.first))  # so that the kernel is not blamed for the inputs
         present = {name: network.parameters[name] for name in problem.subset("all").names}
         needed = 3 * draws * sum(each.nbytes for each in present.values())
         require(needed, network.device, f"Keeping {draws} draws of the weights", "Ask for fewer.")
@@ -123,7 +124,13 @@ def functional_prior(
 
 def _covariance_root(kernel: Callable[[Any], Any], inputs: Any, count: int) -> Tensor:
     """Return R with R^T R = K, the kernel's matrix of `count` inputs."""
-    found = as_tensor(kernel(inputs))
+    try:
+        found = as_tensor(kernel(inputs))
+    except TypeError as error:
+        raise SublaceError(
+            f"The kernel could not be called with one batch of inputs: {error}. Wrap it, as in "
+            "lambda x: kernel(x, x)."
+        ) from error
     found = found.to_dense() if hasattr(found, "to_dense") else found
     if not isinstance(found, Tensor) or found.shape != (count, count):
         what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
