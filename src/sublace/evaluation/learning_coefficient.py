@@ -102,7 +102,7 @@ def learning_coefficient(
             rounds = sghmc(density, density.draw_starts(chains), schedule, _LEAST_FRICTION)
             points = (next(rounds)[0][-1] for _ in track_steps(draws, "Sampling", progress))
             losses = torch.stack([loss(density.changes(z)) for z in points])  # (draw, chain)
-    estimate = float(losses.mean()) - own
+    estimate = float(losses.mean() - own)
     r_hat, _ = find_worst_mixing(losses.T.reshape(-1, 1), chains)
     if own - least > max(0.5, _MOST_DESCENT * (estimate + own - least)):
         warnings.warn(

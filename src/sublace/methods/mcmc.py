@@ -32,7 +32,8 @@ _AIM = 1.04
 _MOST_ROUNDS = 8
 _ESS_TO_MIX = 400
 # Chains stop early if even the most rounds would leave them fewer effective draws than this.
-_HOPELESS_ESS = 50
+_HOPELESS_ESS = 100
+_ESS_TO_EXTRAPOLATE = 25
 _DIFFUSING = "metropolis", "sgld"
 
 
@@ -170,7 +171,7 @@ def _name_remedy(sampler: str, schedule: ChainSchedule, diagnostics: dict[str, f
     if schedule.step_size is not None:
         return "Leave step_size, draws and thinning at their defaults, which adapt to the chains."
     longer = math.ceil(diagnostics["thinning"] * max(2, _ESS_TO_MIX / diagnostics["ess"]))
-    if diagnostics["ess"] >= _HOPELESS_ESS / 2:
+    if diagnostics["ess"] >= _ESS_TO_EXTRAPOLATE:
         return f"Pass thinning={longer}, for longer chains."
     # So few effective draws bound the length that is needed only from below.
     if sampler in _DIFFUSING:

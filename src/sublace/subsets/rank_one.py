@@ -54,7 +54,7 @@ class _Gains:
         own, later = coordinates.split([len(squares), len(self.columns)], -1)
         inverse, b = _invert(squares.sum(1)), later @ self.columns.to(later)
         a = own * inverse.sqrt() - b @ squares.T * inverse
-        gains = a[..., None] + b[..., None, :]
+        gains: Tensor = a[..., None] + b[..., None, :]
         gains = gains if len(weight) == len(squares) else gains.mT
         return (gains[..., None] * weight.reshape(*weight.shape[:2], -1)).flatten(-3)
 
@@ -106,7 +106,7 @@ class RankOne(_Directions):
                 "Rank-1 factors need a weight with rows and columns that is not all zeros, and the "
                 "subset has none. Include a linear, convolutional or embedding layer."
             )
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name in (part.name for part in parts):
             gains = _Gains.of(parameters[name].detach().to(dtype, copy=True).contiguous())
             tensors |= {f"{name}/weight": gains.weight, f"{name}/columns": gains.columns}

@@ -47,6 +47,7 @@ class FlowFamily(FullRankFamily):
 
     def _transform(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         log_det = noise.new_zeros(len(noise))
+        layer: Any
         for layer in self._layers:
             bent = layer(noise)
             noise, log_det = bent, log_det + layer.log_abs_det_jacobian(noise, bent)
