@@ -69,6 +69,17 @@ def test_one_hidden_layer_of_independent_weights_is_exact(activation):
     assert_like(posterior.predict(x, method="moments"), draws, 0.01)
 
 
+def test_a_wide_input_to_a_tanh_is_integrated_finely():
+    model, x = (
+        nn.Sequential(nn.Linear(1, 1), nn.Tanh()).double(),
+        torch.arange(9.0).double()[:, None],
+    )
+    nn.init.ones_(model[0].weight)
+    prediction = fit(model, x, 1e12).predict(x, method="moments", input_var=100.0)
+    quantiles = torch.special.ndtri((torch.arange(DRAWS).double() + 0.5) / DRAWS)
+    assert_like(prediction, model(x + 10 * quantiles[:, None, None]).detach(), 0.01)
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh()])
 @pytest.mark.parametrize(("prior", "input_var"), [(50, 0.0), (1e6, 0.05), (1e3, 0.05)])
 def test_a_deep_network_is_near_sampling(activation, prior, input_var):

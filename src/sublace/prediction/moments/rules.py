@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from sublace.data.batch import tensor_leaves
 
-_NODES, _WEIGHTS = hermegauss(32)
+# Gauss-Hermite nodes lie too far apart for a tanh, which a wide input turns into a step.
+_NODES = torch.linspace(-6, 6, 97, dtype=torch.float64, device="cpu")
+_WEIGHTS = torch.exp(-(_NODES**2) / 2)
 _QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
 
 
@@ -137,7 +138,7 @@ def _layer_norm(call: Call) -> Moments:
 
 
 def _activation(call: Call) -> Moments:
-    """Match the moments of an activation of each entry, by Gauss-Hermite quadrature."""
+    """Match the moments of an activation of each entry, by the trapezoidal rule."""
     (units,) = call.uncertain
     deviation, centre = (units.var + units.shared).sqrt(), call.at(units.mean)
     first, second, along = torch.zeros(3, *centre.shape, dtype=centre.dtype, device=centre.device)
