@@ -16,6 +16,7 @@ STUDIES = {
     "fidelity": "fidelity",
     "shift": "shift_report",
     "serving": "shift_serving",
+    "mixing": "mixing",
     "whitening": "whitening",
     "optimisation": "optimisation",
     "kernel": "kernel_size",

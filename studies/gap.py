@@ -14,7 +14,7 @@ from studies.settings import QUICK
 SEEDS = (42,) if QUICK else (42, 9, 999)
 WIDTH = 16 if QUICK else 50
 SIZES = (10, 30) if QUICK else (30, 300, 1200)
-CHAINS = {"draws": 10, "warmup": 10, "tree_depth": 3} if QUICK else {"chains": 2}
+CHAINS = {"draws": 10, "warmup": 10, "tree_depth": 3} if QUICK else {"chains": 2, "thinning": 1}
 GRID = torch.linspace(-2.5, 2.5, 200)[:, None]
 LEVEL = 0.9
 

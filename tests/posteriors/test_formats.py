@@ -43,6 +43,7 @@ FIXTURES = {
     "format-2-sparse_kernel": {"method": "laplace", "structure": "kernel", "size": 4},
     "format-2-kfac_reduce": {"structure": "kfac_reduce"},
     "format-2-drifted": {"method": "drift", "likelihood": "gaussian"},
+    "format-2-rank_one": {"method": "variational", "family": "rank_one", "steps": 5},
     "format-2-masksembles": {"method": "masksembles", "epochs": 2, "masks": 2},
 }
 ENDINGS = {"snapshots": lambda: nn.BatchNorm1d(3), "dropout": nn.Dropout}
