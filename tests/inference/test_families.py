@@ -147,6 +147,15 @@ def test_other_methods_take_the_rank_one_subset(method):
     assert not draw["2.weight"][1].any() and not torch.equal(draw["2.weight"], single[0][2].weight)
 
 
+@pytest.mark.parametrize(("axis", "size"), [(0, 1e-20), (1, 1e-40)])
+def test_rank_one_factors_leave_out_weights_that_have_decayed_to_nothing(axis, size):
+    model, x = nn.Linear(3, 3), torch.randn(9, 3)
+    model.weight.data.select(axis, 1).mul_(size)
+    problem = model, (x, model(x).detach()), sublace.Gaussian(NOISE)
+    basis = sublace.laplace(*problem, subset="rank_one").subset.lift(torch.eye(4))
+    torch.testing.assert_close(basis @ basis.T, torch.eye(4))
+
+
 @pytest.mark.parametrize(
     ("subset", "cause"), [([0, 1], "whole parameters"), ("*.bias", "has none")]
 )
@@ -164,5 +173,8 @@ def test_a_fit_that_underfits_names_a_setting_that_does_not():
     problem, options = (model, data, likelihood), {"steps": 100, "learning_rate": 0.2}
     with pytest.warns(UserWarning, match=r'underfits.*family="full" and subset=.*size=50'):
         assert "underfits" in sublace.variational(*problem, **options).summary()
+    with pytest.warns(UserWarning) as caught:  # few factors, but too many weights for "full"
+        sublace.variational(*problem, family="rank_one", steps=1, learning_rate=30)
+    assert "size=50" in str(caught[0].message)
     options = {"subset": sublace.select(*problem, size=50)}
     assert "underfits" not in sublace.variational(*problem, family="full", **options).summary()

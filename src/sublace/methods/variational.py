@@ -79,7 +79,7 @@ def variational(
             directions (`"low_rank"`), or `"full"`. `"flow"` bends the full one by a normalising
             flow (Rezende and Mohamed 2015), and needs the `mcmc` extra. `"rank_one"` makes each of
             the subset's weight matrices `W * (r s^T)`, to first order in its random factors r and
-            s, and fits a mean field over those alone (Dusenberry et al. 2020).
+            s (Dusenberry et al. 2020), and fits a mean field over an orthonormal basis of them.
         rank: How many directions `"low_rank"` has.
         draws: How many draws of a `"flow"` the posterior keeps in place of the flow itself.
         steps: How many steps Adam takes. Its rate follows a cosine to zero.
@@ -110,6 +110,7 @@ def variational(
         steps, size = positive_integer("steps", steps), positive_integer("batch_size", batch_size)
         rate = positive_number("learning_rate", learning_rate)
         over, ranks, network = problem.subset(subset), problem.ranks, problem.network
+        named = len(over)  # what another family would be given
         if family == "rank_one":
             over = RankOne.of(over, network.parameters, network.dtype)
         if family == "flow":
@@ -141,7 +142,7 @@ def variational(
             facts["note"] = (
                 f"The variational posterior underfits: its mean outputs lose {loss:.2g} nats for "
                 "each training target to the network's. "
-            ) + _name_remedy(fitted, len(over), steps)
+            ) + _name_remedy(fitted, named, steps)
             warnings.warn(facts["note"], stacklevel=2)
         return to_posterior(problem, log_posterior, changes, "Variational", facts, {"elbo": elbo})
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from scipy.linalg import lapack
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from sublace.base.errors import SublaceError
 from sublace.subsets.directions import _Directions
@@ -15,6 +16,8 @@ from sublace.subsets.subset import Part, Subset
 
 # A gain is dropped if the others can make all but this share of its squared change.
 _LEAST_NEW = 1e-6
+# Smaller weights count as zero. Those of a dead unit decay until their squares have no inverse.
+_LEAST_WEIGHT = 1e-15
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +103,9 @@ class RankOne(_Directions):
                 f"Rank-1 factors scale whole rows and columns, and {among!r} does not hold whole "
                 "parameters. Choose the subset by name."
             )
-        parts = tuple(p for p in among.parts if len(p.shape) > 1 and parameters[p.name].any())
+        matrices = (p.name for p in among.parts if len(p.shape) > 1)
+        weights = {n: hardshrink(parameters[n].detach().to(dtype), _LEAST_WEIGHT) for n in matrices}
+        parts = tuple(p for p in among.parts if p.name in weights and weights[p.name].any())
         if not parts:
             raise SublaceError(
                 "Rank-1 factors need a weight with rows and columns that is not all zeros, and the "
@@ -108,7 +113,7 @@ class RankOne(_Directions):
             )
         tensors: dict[str, Tensor] = {}
         for name in (part.name for part in parts):
-            gains = _Gains.of(parameters[name].detach().to(dtype, copy=True).contiguous())
+            gains = _Gains.of(weights[name].contiguous())
             tensors |= {f"{name}/weight": gains.weight, f"{name}/columns": gains.columns}
             used = _square_by_row(gains.weight).sum(1).cpu() > 0
             if not used.all():
