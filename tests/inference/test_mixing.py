@@ -75,3 +75,9 @@ def test_given_lengths_are_kept_and_the_thinning_that_a_warning_names_mixes(monk
     assert short.diagnostics["thinning"] == 1
     named = int(re.search(r"Pass thinning=(\d+)", str(caught.pop(UserWarning).message))[1])
     assert on_a_banana(0.3, thinning=named, **options).diagnostics["r_hat"] < 1.05
+
+
+def test_a_fixed_step_that_is_unstable_is_an_error_even_if_the_chains_stay_finite():
+    problem = torch.nn.Linear(1, 1).double(), (X, X), sublace.Gaussian(0.1)
+    with pytest.raises(sublace.SublaceError, match="smaller step_size"):
+        sublace.mcmc(*problem, sampler="sghmc", step_size=2.2, prior_precision=1)

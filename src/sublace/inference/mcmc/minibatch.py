@@ -26,6 +26,8 @@ _LONGEST_STEP = 0.15
 # In the warmup, these rates of the log step balance where one draw in fifty overheats.
 _GROWTH, _CUT = 0.03, 1.6
 _MARGIN, _LATE_CUT = 0.7, 0.1
+# At a fixed step, a chain has diverged once it is this many times too hot.
+_RUNAWAY = 1e4
 
 
 def sgld(density: Whitened, starts: Tensor, schedule: ChainSchedule) -> Iterator[Chains]:
@@ -79,7 +81,7 @@ class _Momenta:
 
     A step that is too long for the local curvature pumps energy into a chain. That shows as a
     momentum far beyond a standard normal's, and the chain then goes back to its last draw. A step
-    that the schedule fixes is neither checked nor changed.
+    that the schedule fixes is not changed, and a chain that runs away under it is an error.
     """
 
     def __init__(self, density: Whitened, starts: Tensor, schedule: ChainSchedule) -> None:
@@ -108,7 +110,7 @@ class _Momenta:
                 self.step = min(self.step * math.exp(change), _find_longest_step(self.density))
                 self.overheated += hot
             else:
-                _check_finite(value)
+                _check_finite(value.where(heat < _RUNAWAY * self._hottest, -math.inf))
             self.z, self._momentum = z, momentum
             kept.append(z)
         return torch.stack(kept)
