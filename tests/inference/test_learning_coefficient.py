@@ -1,6 +1,7 @@
 """The learning coefficient is k / 2 for a regular model, and known for reduced-rank regression."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -60,6 +61,18 @@ def test_weights_that_are_no_minimum_and_chains_that_are_too_short_say_so():
         learning_coefficient(nn.Linear(5, 2), data, sublace.Gaussian(0.1), steps=1)
     messages = " ".join(str(each.message) for each in caught)
     assert "not at a minimum" in messages and "steps=320" in messages
+
+
+def test_large_units_name_a_localisation_under_which_every_weight_counts():
+    (x, y), left, right = regression(5, 2, 2)
+    model = nn.Linear(5, 2, bias=False)
+    model.weight.data = 300 * left @ right
+    problem, options = (model, (x, 300 * y), "gaussian"), {"steps": 500, "chains": 16}
+    with pytest.warns(UserWarning, match="too strong") as caught:
+        assert learning_coefficient(*problem, **options) < 1
+    named = float(re.search(r"localisation=(.*)\.", str(caught[0].message))[1])
+    found = learning_coefficient(*problem, localisation=named, **options)
+    assert found == pytest.approx(5, abs=tolerance(5))
 
 
 @pytest.mark.parametrize("options", [{"localisation": 0}, {"steps": 0}, {"chains": 1.5}, {}])

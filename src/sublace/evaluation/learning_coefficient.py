@@ -29,6 +29,9 @@ _STEPS = _STEPS_A_MOVE * _MOVES_A_DRAW
 _LEAST_FRICTION = 0.5
 # The weights count as a minimum if a better point takes less than this share from the estimate.
 _MOST_DESCENT = 0.25
+# The localisation hides the loss if even the stiffest direction counts for less than this.
+_LEAST_COUNT = 0.8
+_POWER_STEPS = 30
 
 
 def learning_coefficient(
@@ -52,7 +55,8 @@ def learning_coefficient(
     one such as a network (Watanabe 2009). For n examples whose mean loss is L, the estimate at the
     weights w is `n b (E L(v) - L(w))` with `b = 1 / log n`. The mean is over the density that is
     proportional to `exp(-n b L(v) - localisation |v - w|^2 / 2)`, which SGHMC samples. A warning
-    says if its chains disagree, or if w is not near a minimum of the loss.
+    says if its chains disagree, if w is not near a minimum of the loss, or if the localisation is
+    too strong for the weights' units.
 
     Args:
         subset: The weights that may vary, in any form that `laplace` takes.
@@ -102,12 +106,22 @@ def learning_coefficient(
             rounds = sghmc(density, density.draw_starts(chains), schedule, _LEAST_FRICTION)
             points = (next(rounds)[0][-1] for _ in track_steps(draws, "Sampling", progress))
             losses = torch.stack([loss(density.changes(z)) for z in points])  # (draw, chain)
+            count = _weigh_stiffest_direction(density)
+            largest = max(float(centre[name].detach().abs().max()) for name in over.names)
     estimate = float(losses.mean() - own)
     r_hat, _ = find_worst_mixing(losses.T.reshape(-1, 1), chains)
     if own - least > max(0.5, _MOST_DESCENT * (estimate + own - least)):
         warnings.warn(
             f"The weights are not at a minimum of the loss, which lowers the learning coefficient "
             f"by about {own - least:.3g}. Train for longer, or with less weight decay.",
+            stacklevel=2,
+        )
+    # Small weights may be at a singular point, where a loss with no curvature still counts.
+    if count < _LEAST_COUNT and pull * largest**2 > 1:
+        warnings.warn(
+            f"The localisation is too strong for weights as large as {largest:.3g}, which lowers "
+            f"the learning coefficient: no direction counts for more than {count:.0%}. Pass "
+            f"localisation={pull * max(count, 1e-6) / (1 - count) / 100:.1g}.",
             stacklevel=2,
         )
     if not r_hat < MIXED:
@@ -117,3 +131,15 @@ def learning_coefficient(
             stacklevel=2,
         )
     return estimate
+
+
+def _weigh_stiffest_direction(density: Whitened) -> float:
+    """Return the largest `h / (h + localisation)` over the tempered loss's curvatures h.
+
+    Those are the eigenvalues of `I - localisation R^T R`, for the root R of the whitening.
+    """
+    z = density.draw_noise(1)
+    for _ in range(_POWER_STEPS):
+        z = nn.functional.normalize(z)
+        z = z - density.apply_root_transpose(density.target.precisions * density.apply_root(z))
+    return float(z.norm())
