@@ -67,11 +67,12 @@ def test_large_units_name_a_localisation_under_which_every_weight_counts():
     (x, y), left, right = regression(5, 2, 2)
     model = nn.Linear(5, 2, bias=False)
     model.weight.data = 300 * left @ right
-    problem, options = (model, (x, 300 * y), "gaussian"), {"steps": 500, "chains": 16}
-    with pytest.warns(UserWarning, match="too strong") as caught:
+    problem, options = (model, (x, 300 * y), "gaussian"), {"steps": 100, "chains": 40}
+    with pytest.warns(UserWarning) as caught:
         assert learning_coefficient(*problem, **options) < 1
-    named = float(re.search(r"localisation=(.*)\.", str(caught[0].message))[1])
-    found = learning_coefficient(*problem, localisation=named, **options)
+        named = float(re.search(r"localisation=(.*)\.", str(caught[0].message))[1])
+        found = learning_coefficient(*problem, localisation=named, **options)
+    assert sum("too strong" in str(each.message) for each in caught) == 1
     assert found == pytest.approx(5, abs=tolerance(5))
 
 
@@ -79,3 +80,11 @@ def test_large_units_name_a_localisation_under_which_every_weight_counts():
 def test_bad_arguments_and_too_few_examples_are_refused(options):
     with pytest.raises(sublace.SublaceError, match=next(iter(options), "many examples")):
         learning_coefficient(nn.Linear(1, 1), (torch.ones(2, 1),) * 2, "gaussian", **options)
+
+
+def test_a_network_counts_for_less_than_half_its_examples_even_on_short_chains():
+    layers = nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 1)
+    model, x = nn.Sequential(*layers), torch.linspace(-2, 2, 30)[:, None]
+    problem = model, (x, model(x).detach()), sublace.Gaussian(0.1)
+    with pytest.warns(UserWarning, match="not mixed"):
+        assert 0 < learning_coefficient(*problem, steps=160) < 15

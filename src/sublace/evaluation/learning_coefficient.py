@@ -103,7 +103,9 @@ def learning_coefficient(
             own, least = loss(torch.stack([0 * density.centre, density.centre])).tolist()
             warmup = draws * _MOVES_A_DRAW // 2
             schedule = ChainSchedule(_MOVES_A_DRAW, warmup, _STEPS_A_MOVE, None, 1, False)
-            rounds = sghmc(density, density.draw_starts(chains), schedule, _LEAST_FRICTION)
+            # From a Laplace draw, a network's chain falls so far that it passes for unstable.
+            starts = density.centre.new_zeros(chains, len(over))
+            rounds = sghmc(density, starts, schedule, _LEAST_FRICTION)
             points = (next(rounds)[0][-1] for _ in track_steps(draws, "Sampling", progress))
             losses = torch.stack([loss(density.changes(z)) for z in points])  # (draw, chain)
             count = _weigh_stiffest_direction(density)
