@@ -74,7 +74,8 @@ def examples(module):
 
 def test_the_reference_has_every_public_name_and_no_other():
     listed = set(re.findall(r"(?m)^::: (\S+)", REFERENCE))
-    assert listed == {*PUBLIC, "sublace.plot", "sublace.sklearn", "sublace.integrations"}
+    packages = (f"sublace.{name}" for name in ("graphical", "plot", "sklearn", "integrations"))
+    assert listed == {*PUBLIC, *packages}
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])

@@ -48,7 +48,7 @@ def to_inference_data(columns: Mapping[str, Tensor], chains: int) -> Any:
 def find_worst_mixing(draws: Tensor, chains: int) -> tuple[float, float]:
     """Return the largest R-hat and least bulk effective sample size of (draw, quantity) draws.
 
-    They are ArviZ's, from the ranks of the chains' halves, but need no extra.
+    They come from the ranks of the chains' halves, as ArviZ's do, but need no extra.
     """
     varying = draws[:, (draws != draws[0]).any(0)].cpu().double()
     if not varying.numel():
