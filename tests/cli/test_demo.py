@@ -51,3 +51,4 @@ def test_importing_sublace_loads_the_core_alone():
     code = "import sys, sublace; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"sklearn", "matplotlib", "typer", "sublace.cli", "sublace.cli.demo"} & set(loaded)
+    assert "scipy" not in loaded

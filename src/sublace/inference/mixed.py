@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from sublace.base.errors import SublaceError
@@ -138,6 +137,8 @@ class MixedModel:
 
         It finds the weights' `precision` too, unless that is given. `steps` is a progress bar.
         """
+        from scipy.optimize import minimize  # slow to import
+
         start = self._guess_precisions(likelihood)
         start[0] = precision or start[0]
         # About the standard errors of the logarithms, which is a scale that suits the search.

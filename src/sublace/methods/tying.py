@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from sublace.base.errors import SublaceError, positive_integer, positive_number
@@ -124,6 +123,8 @@ def tie_weights(
 
 def _climb(target: LogPosterior, members: Tensor, start: Tensor, trained: Vector) -> Tensor:
     """Return the (weight,) values at the mode, given which weights are each group's `members`."""
+    from scipy.optimize import minimize  # slow to import
+
     sizes, precisions = members.sum(1), target.precisions.cpu().double()
 
     def loss(values: Vector) -> tuple[float, Vector]:

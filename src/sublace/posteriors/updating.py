@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from torch import nn
 
 from sublace.fitting import extend_fit
@@ -59,6 +58,8 @@ def _find_mode(problem: Problem, earlier: Fit) -> Weights:
     The search runs in coordinates that the updated precision whitens, so that it ends at once
     where that precision is exact.
     """
+    from scipy.optimize import minimize  # slow to import
+
     before, after = earlier.structure, extend_fit(earlier, problem, moved=True).structure
     subset, network, copy = before.subset, problem.network, problem.private_copy()
     with copy.borrowed():

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
@@ -36,6 +35,8 @@ class _Gains:
     @classmethod
     def of(cls, weight: Tensor) -> Self:
         """Find the basis by a pivoted Cholesky factor, which drops the gains that are redundant."""
+        from scipy.linalg import lapack  # slow to import
+
         squares = _square_by_row(weight.cpu().double())
         shared = squares.T @ (squares * _invert(squares.sum(1, keepdim=True)))
         scales = _invert(squares.sum(0)).sqrt()

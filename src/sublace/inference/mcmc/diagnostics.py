@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from sublace.base.errors import import_extra
@@ -72,6 +71,8 @@ def find_worst_mixing(draws: Tensor, chains: int) -> tuple[float, float]:
 
 def _normalise_ranks(draws: Tensor) -> Tensor:
     """Replace (chain, draw, quantity) draws by the normal scores of their ranks over all chains."""
+    from scipy.stats import rankdata  # slow to import
+
     ranks = torch.from_numpy(rankdata(draws.flatten(0, 1).numpy(), axis=0))
     scores: Tensor = torch.special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4))
     return scores.reshape(draws.shape)

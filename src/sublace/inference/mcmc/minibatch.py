@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from scipy.stats import chi2
 from torch import Tensor
 
 from sublace.base.errors import SublaceError
@@ -85,6 +84,8 @@ class _Momenta:
     """
 
     def __init__(self, density: Whitened, starts: Tensor, schedule: ChainSchedule) -> None:
+        from scipy.stats import chi2  # slow to import
+
         self.density, self.z, self._schedule = density, starts, schedule
         self.step = schedule.step_size or _find_longest_step(density)
         self.friction, self.thinning, self.overheated = 1.0, schedule.thinning, 0

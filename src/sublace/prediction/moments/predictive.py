@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
-from scipy.linalg import hadamard
 from torch import Tensor
 
 from sublace.base import memory
@@ -13,10 +12,11 @@ from sublace.base.errors import SublaceError
 from sublace.data.batch import Batch, clone_leaves, map_leaves, tensor_leaves
 from sublace.likelihoods import Likelihood
 from sublace.model.network import Weights
-from sublace.model.outputs import COUPLED_OUTPUTS, Outputs, centring_weights
+from sublace.model.outputs import Outputs
 from sublace.model.reader import Reader
 from sublace.model.runner import Runner
 from sublace.prediction.columns import outputs_from_columns
+from sublace.prediction.head import spread_over_classes
 from sublace.prediction.moments.propagation import Propagation
 from sublace.prediction.moments.rules import Moments
 from sublace.prediction.options import Options
@@ -62,7 +62,8 @@ class MomentPass:
         moments = self._propagate(chunk, None if steps is None else steps / len(steps) ** 0.5)
         mean = moments.mean.to(self.runner.network.dtype)
         groups = self.likelihood.output_groups(mean).to(mean.device)
-        outputs = _independent_outputs(mean, moments.var.to(mean), groups)
+        variances = Outputs(mean, mean, groups).grouped(moments.var.to(mean))
+        outputs = spread_over_classes(mean, groups, None, variances)
         if moments.root is not None:
             shared = outputs_from_columns(mean, groups, [moments.root.to(mean)], keep=False)
             outputs = _add_covariance(outputs, shared, 1.0)
@@ -113,6 +114,8 @@ def _choose_signs(x: Tensor, options: Options) -> Tensor:
 
     That is exact, by a Hadamard matrix, if an example has few entries. Otherwise they are random.
     """
+    from scipy.linalg import hadamard  # slow to import
+
     entries, most = x.shape[1:].numel(), options.samples or _MOST_COLUMNS
     if entries <= most:
         signs = torch.from_numpy(hadamard(1 << (entries - 1).bit_length())[:, :entries])
@@ -142,16 +145,6 @@ def _refuse_shape(variances: Tensor, x: Tensor) -> NoReturn:
         f"input_var has shape {tuple(variances.shape)}, and each input {tuple(x.shape[1:])}. Pass "
         "one number, one for each entry of an input, or those with a row for each example."
     )
-
-
-def _independent_outputs(mean: Tensor, var: Tensor, groups: Tensor) -> Outputs:
-    """Return outputs that are independent of each other."""
-    outputs = Outputs(mean, var, groups)
-    own, weights = outputs.grouped(var), centring_weights(outputs.grouped(mean))
-    if groups.shape[1] <= COUPLED_OUTPUTS:
-        return replace(outputs, blocks=own.diag_embed())
-    centred = own * (1 - 2 * weights) + (own * weights**2).sum(-1, keepdim=True)
-    return replace(outputs, centred_var=outputs.ungrouped(centred))
 
 
 def _add_covariance(outputs: Outputs, other: Outputs, share: float) -> Outputs:
