@@ -137,3 +137,19 @@ def test_a_kernel_must_give_a_covariance(kernel, message):
 def test_targets_among_the_inputs_are_not_blamed_on_the_kernel():
     with pytest.raises(sublace.SublaceError, match="argument"):
         sublace.functional_prior(nn.Linear(2, 1), (torch.eye(2), torch.ones(2)), lambda x: x @ x.T)
+
+
+@pytest.mark.parametrize(
+    ("precisions", "expected"),
+    [
+        ([1.0, 2.0], 2.0),
+        ([1.0, 2.0, 3.0, 4.0], {"2.weight": 3.0, "2.bias": 4.0}),
+        (range(1, 8), torch.tensor([5.0, 6.0, 7.0])),
+    ],
+    ids=["layers", "parameters", "weights"],
+)
+def test_a_contrastive_prior_reports_the_last_layers_own_precisions(precisions, expected):
+    model = nn.Sequential(nn.Linear(1, 2), nn.Tanh(), nn.Linear(2, 1))
+    data, given = (torch.randn(20, 1), torch.randn(20, 1)), torch.tensor(precisions).double()
+    posterior = sublace.noise_contrastive(model, data, NOISE, prior_precision=given, steps=2)
+    torch.testing.assert_close(posterior.prior_precision, expected, check_dtype=False)

@@ -105,7 +105,8 @@ def noise_contrastive(
         batches = Minibatches(problem, batch_size)
         if is_automatic(prior_precision):
             prior_precision = WEIGHT_DECAY * batches.examples * problem.mean_weight
-        prior = make_prior(network, problem.subset("all"), prior_precision, None)
+        every = problem.subset("all")
+        prior = make_prior(network, every, prior_precision, None)
         descent = ContrastiveDescent(problem, prior, batches.examples, spread, strength)
         widths = {"params": [descent.log_widths], "lr": _WIDTH_RATE}
         groups: list[dict[str, Any]] = [
@@ -126,7 +127,7 @@ def noise_contrastive(
         changes = WeightDistribution(mean, descent.log_widths.exp(), descent.root.detach())
         asked = f"a spread of {float(spread.mean()):.3g}, at a strength of {strength:g}"
         facts = {"prior": prior.describe(), "perturbed": asked}
-        precisions = make_prior(network, head, prior_precision, None).by_name(head)
+        precisions = make_prior(network, head, prior.by_name(every), None).by_name(head)
         report = Report("Noise-contrastive", facts, precisions)
         fixed = {name: weight for name, weight in trained.items() if name not in head.names}
         likelihood = problem.likelihood
