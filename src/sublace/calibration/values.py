@@ -107,7 +107,9 @@ class Hedge(Step):
             factors = [replace(step, noise=step.noise * ratio**power) for power in powers]
             step = min(factors, key=lambda each: each._loss(clean))
         step = min((replace(step, floor=each) for each in _FLOORS), key=lambda s: s._loss(clean))
-        rates = [replace(step, rate=each) for each in (_RATES if copies else _RATES[:1])]
+        if not copies:
+            return step
+        rates = [replace(step, rate=each) for each in _RATES]
         return min(rates, key=lambda each: each._loss(clean) + each._loss(copies))
 
     def __call__(self, prediction: Prediction) -> Prediction:

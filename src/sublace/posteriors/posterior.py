@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, overload
 
@@ -164,10 +164,8 @@ class Posterior:
                 option, or the result would not fit in memory.
         """
         seed = non_negative_integer("seed", seed)
-        options = Options(
-            method, samples, link, covariance, rank, directions, seed, memory, progress
-        )
-        options = replace(options, input_var=input_var)
+        given = method, samples, link, covariance, rank, directions, seed, memory, progress
+        options = Options(*given, input_var=input_var)
         return self._backend.for_single_inputs().predict(inputs, options, wants_gradient(inputs))
 
     def to_module(

@@ -1,4 +1,4 @@
-"""Turns columns into network inputs, through scikit-learn transformers that JSON can rebuild."""
+"""Turns columns into network inputs, through encodings that JSON can rebuild."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,9 +50,9 @@ class Number:
 
     def transform(self, column: Column) -> Floats:
         """Return the column's network inputs, with the shape (row, width)."""
-        imputer = SimpleImputer(strategy="median", add_indicator=self.flagged)
-        imputer.fit([[self.median], [np.nan]])
-        return np.asarray(imputer.transform(column.numbers[:, None]))
+        missing = np.isnan(column.numbers)
+        values = np.where(missing, self.median, column.numbers)
+        return np.column_stack([values, missing] if self.flagged else [values])
 
     def find_gaps(self, column: Column) -> Mask:
         """Return a mask of the rows whose inputs are to be filled from similar rows."""

@@ -87,9 +87,11 @@ def _describe_inputs(plan: Plan) -> list[tuple[str, str]]:
 
 def _describe_repeats(plan: Plan) -> list[str]:
     """Return a note if one row in twenty is a copy, which random folds would part from its twin."""
+    if plan.design.groups is not None or plan.design.time is not None:
+        return []
     rows = np.c_[encode_rows(fit_features(plan), plan.inputs), plan.values]
     copies = len(rows) - len(np.unique(rows, axis=0))
-    if 20 * copies < len(rows) or plan.design.groups is not None or plan.design.time is not None:
+    if 20 * copies < len(rows):
         return []
     return [
         f"{pluralise(copies, 'row')} repeat another in the target and every input. The held-out "
