@@ -20,7 +20,7 @@ from sublace.base.progress import track_steps
 from sublace.calibration.conformal import Conformal
 from sublace.calibration.distances import Distances
 from sublace.calibration.labels import LabelRows, Soften
-from sublace.calibration.rows import count_rows, deal_rows
+from sublace.calibration.rows import count_rows, deal_rows, deal_thinly, thin_rows
 from sublace.calibration.scale import Scale
 from sublace.calibration.shifts import (
     REFUSALS,
@@ -117,7 +117,7 @@ class Calibrator:
             problem.budget // (32 * problem.sample_output.nbytes),
             MOST_VALIDATION_ROWS if self._classifies else problem.affordable_rows,
         )
-        parts[1] = parts[1] and self._thin(parts[1], max(most, _ALWAYS_AFFORDABLE))[0]
+        parts[1] = parts[1] and thin_rows(parts[1], problem, max(most, _ALWAYS_AFFORDABLE))
         return parts
 
     def _fit_rewards(
@@ -201,7 +201,7 @@ class Calibrator:
         A change that the model refuses, say for a value out of its range, is left out.
         """
         most = max(1024, 3 * self.problem.affordable_rows) / max(1, len(changes))
-        parts = cycle(self._thin(batches, most))
+        parts = cycle(deal_thinly(batches, self.problem, most))
         for number in track_steps(len(changes), "Calibrating", self.problem.progress):
             changed = [change_main_input(changes[number], b, self.random) for b in next(parts)]
             try:
@@ -248,11 +248,6 @@ class Calibrator:
             )
             for chunk, p in found
         ]
-
-    def _thin(self, batches: list[Batch], most: float) -> list[list[Batch]]:
-        """Deal the rows into as few parts as leave about `most` of them in each."""
-        parts = max(1, round(count_rows(batches) / most))
-        return list(filter(None, deal_rows(batches, self.problem.runner, parts, self.problem.seed)))
 
     def _chunk(self, batches: list[Batch]) -> list[Batch]:
         """Cut batches into chunks that one forward pass has room for."""

@@ -35,10 +35,15 @@ def deal_rows(batches: Sequence[Batch], runner: Runner, parts: int, seed: int) -
     return hands
 
 
+def deal_thinly(batches: Sequence[Batch], problem: Problem, most: float) -> list[list[Batch]]:
+    """Deal examples into as few parts as leave about `most` of them in each."""
+    parts = max(1, round(count_rows(batches) / max(1, most)))
+    return list(filter(None, deal_rows(batches, problem.runner, parts, problem.seed)))
+
+
 def thin_rows(batches: Sequence[Batch], problem: Problem, most: float) -> list[Batch]:
     """Return about `most` random examples of some batches, or all if they are fewer."""
-    parts = max(1, round(count_rows(batches) / max(1, most)))
-    return next(filter(None, deal_rows(batches, problem.runner, parts, problem.seed)))
+    return deal_thinly(batches, problem, most)[0]
 
 
 def count_rows(batches: Iterable[Batch]) -> int:

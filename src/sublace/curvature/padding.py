@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sublace.base.transfers import send
-from sublace.data.batch import Batch, leaves
+from sublace.data.batch import Batch, tensor_leaves
 
 
 class Padding:
@@ -24,8 +24,7 @@ class Padding:
 
     def __init__(self, model: nn.Module, batch: Batch, ignored: Tensor | None) -> None:
         self._ignored = ignored
-        tensors = (leaf for leaf in leaves(batch.inputs) if isinstance(leaf, Tensor))
-        inputs = [leaf for leaf in tensors if batch.has_rows(leaf)]
+        inputs = [leaf for leaf in tensor_leaves(batch.inputs) if batch.has_rows(leaf)]
         self._steps = {leaf.shape[1] for leaf in inputs if leaf.dim() in (2, 3)} - {0, 1}
         if isinstance(batch.inputs, Mapping) and "attention_mask" in batch.inputs:
             inputs = [leaf for leaf in inputs if leaf is batch.inputs["attention_mask"]] or inputs

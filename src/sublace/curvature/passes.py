@@ -118,7 +118,9 @@ class Tally:
         self.observations = sum(shard.observations for shard in shards)
         sums = zip(*(astuple(shard.log_probs) for shard in shards), strict=True)
         self.log_probs = Digest(*map(sum, sums))
-        self.treatments = {k: v for shard in shards for k, v in shard.treatments.items()}
+        self.treatments = {}
+        for shard in shards:
+            self.note(shard.treatments)
         self.residuals = self.residuals or likelihood.start_residuals()
         if self.residuals:
             self.residuals.sum_over_ranks(ranks)

@@ -1,6 +1,6 @@
 """Regroups padded sequences by length, so that no time is spent on their padding."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -45,8 +45,8 @@ def _measure_lengths(batch: Batch) -> Tensor | None:
 
     The result is None if the batch has no 2-D `attention_mask`, or cannot be joined to others.
     """
-    mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
-    if not (isinstance(mask, Tensor) and mask.dim() == 2 and batch.joinable):
+    mask = batch.attention_mask
+    if mask is None or mask.dim() != 2 or not batch.joinable:
         return None
     ends = ((mask != 0).cpu() * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
     return (-(-ends // _LENGTH_STEP) * _LENGTH_STEP).clamp(max=mask.shape[1])

@@ -14,7 +14,7 @@ from sublace.base import randomness
 from sublace.base.fingerprint import checksum
 from sublace.base.memory import SLAB
 from sublace.curvature.kinds import Curvature
-from sublace.data.batch import Batch, clone_leaves, leaves
+from sublace.data.batch import Batch, clone_leaves, tensor_leaves
 from sublace.fitting import count_coupled, fit_laplace
 from sublace.inference.frozen import Calls, record_calls, replay_calls
 from sublace.likelihoods.term import Term
@@ -226,8 +226,8 @@ class LogPosterior:
         held, room = [], self.problem.budget
         for batch in self._batches.each_once():
             held.append(self._prepare(batch, replay))
-            kept = leaves((held[-1].inputs, tuple(output for _, output in held[-1].frozen)))
-            if (room := room - sum(leaf.nbytes for leaf in kept if isinstance(leaf, Tensor))) < 0:
+            kept = tensor_leaves((held[-1].inputs, tuple(output for _, output in held[-1].frozen)))
+            if (room := room - sum(leaf.nbytes for leaf in kept)) < 0:
                 return None
         return held
 

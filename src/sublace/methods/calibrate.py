@@ -17,7 +17,7 @@ from sublace.model.network import Forward
 from sublace.model.reader import Reader
 from sublace.posteriors.agreement import require_same, with_first_ranks_steps
 from sublace.posteriors.base import FittedModel, PosteriorBackend
-from sublace.posteriors.calibrating import calibrate_backend, drop_adaptive_steps
+from sublace.posteriors.calibrating import calibrate_backend
 from sublace.posteriors.ensemble import EnsembleBackend
 from sublace.posteriors.networks import PointEstimate
 from sublace.posteriors.posterior import Posterior
@@ -113,7 +113,7 @@ def calibrate(
             reference=None,
             sampling=False,
         )
-        backend = _estimate_noise(drop_adaptive_steps(backend), held_out, ranks)
+        backend = _estimate_noise(backend.without_adaptive_steps(), held_out, ranks)
         backend = calibrate_backend(backend, problem, listed, has_data, scale_noise=True)
         backend, examples = with_first_ranks_steps(backend, ranks), problem.count(held_out)
     if not any(step.adaptive for step in backend.steps):

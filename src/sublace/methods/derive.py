@@ -98,16 +98,9 @@ def derive(
     options = Options(samples=samples, seed=seed, memory=memory, progress=progress)
     with backend.fitted.checked(seed):
         # They are held, since a loader may give another order on each pass.
-        reader = Reader(inputs, backend.fitted.runner, _count_arguments(backend))
+        reader = Reader(inputs, backend.fitted.runner, backend.count_arguments())
         batches = [batch.detached() for batch in reader]
     return _derive(backend, batches, function or (lambda *given: given[-1]), gradient, options)
-
-
-def _count_arguments(backend: PosteriorBackend) -> int:
-    """Count the positional inputs of a posterior's model."""
-    if isinstance(backend, EnsembleBackend):
-        return _count_arguments(backend.members[0])
-    return getattr(backend, "arity", None) or backend.count_arguments()
 
 
 def _derive(

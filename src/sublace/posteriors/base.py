@@ -217,6 +217,10 @@ class PosteriorBackend(ABC):
         with recording_passes(reader.watched_layers if reader and self.linearised else None):
             self._predict_chunks(data, options, calibrate)
 
+    def without_adaptive_steps(self) -> Self:
+        """Return the backend without the steps that were fitted to its default predictive."""
+        return replace(self, steps=tuple(step for step in self.steps if not step.adaptive))
+
     def for_single_inputs(self) -> Self:
         """Return the backend that scores single inputs, if it was fitted to pairs of them."""
         single = self.likelihood.of_single_inputs
@@ -254,9 +258,9 @@ class PosteriorBackend(ABC):
         """Say whether `method` names the default predictive, or an estimate of it."""
         return method not in ("moments", "mc" if self.linearised else "mean")
 
+    @abstractmethod
     def count_arguments(self) -> int:
-        """Count the model's positional arguments, if the posterior has gradients in its inputs."""
-        return 1
+        """Count the model's positional arguments."""
 
     @property
     def linearised(self) -> bool:

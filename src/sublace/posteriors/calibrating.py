@@ -33,7 +33,7 @@ def calibrate_backend(
     It has none if those are too few to divide. The last three arguments are those of
     `Calibrator.fit`.
     """
-    plain = drop_adaptive_steps(backend)
+    plain = backend.without_adaptive_steps()
 
     def predict(batches: list[Batch], variance: bool) -> list[tuple[Batch, Prediction]]:
         method = "map" if plain.linearised and not variance else "auto"
@@ -70,8 +70,3 @@ def calibrate_by_default(
     elif calibration == "auto" and is_automatic(prior_precision):
         backend = replace(backend, steps=(*backend.steps, *fit_novelty(problem)))
     return Posterior(backend)
-
-
-def drop_adaptive_steps(backend: PosteriorBackend) -> PosteriorBackend:
-    """Return the backend without the steps that were fitted to its default predictive."""
-    return replace(backend, steps=tuple(step for step in backend.steps if not step.adaptive))

@@ -64,6 +64,9 @@ class ProcessBackend(PosteriorBackend):
         """Return the evidence lower bound, in place of the log marginal likelihood itself."""
         return self.elbo
 
+    def count_arguments(self) -> int:
+        return self.arity
+
     def _predict(self, inputs: Any, options: Options, differentiable: bool) -> Prediction:
         if differentiable:
             self.refuse_missing("gradient in the inputs, so detach them")

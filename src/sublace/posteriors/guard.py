@@ -143,8 +143,7 @@ def _compare_with_network(backend: PosteriorBackend, few: list[Batch], options: 
             weight = 1 if term.weight is None else for_each_output(term.weight, output)
             leverages.append((weight * prediction.epistemic / prediction.aleatoric).flatten())
 
-    steps = tuple(step for step in backend.steps if not step.adaptive)
-    replace(backend, steps=steps).predict_chunks(few, options, visit)
+    backend.without_adaptive_steps().predict_chunks(few, options, visit)
     lost = torch.cat(losses).double()
     remedy = 'subnetwork with a larger size, structure="full" or curvature="ggn"'
     if leverages and (leverage := float(torch.cat(leverages).mean())) > _MOST_LEVERAGE:

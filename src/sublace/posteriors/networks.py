@@ -50,6 +50,9 @@ class SampledNetworks(PosteriorBackend):
         The draws are the same for every chunk, and run side by side within `budget` bytes.
         """
 
+    def count_arguments(self) -> int:
+        return self.arity
+
     def _predict(self, inputs: Any, options: Options, differentiable: bool) -> Prediction:
         if differentiable:
             self.refuse_missing("gradient in the inputs, so detach them")

@@ -31,8 +31,7 @@ def serve(
         structure = (
             backend.fit.structure.to(device) if isinstance(backend, LaplaceBackend) else None
         )
-        arity = backend.arity if isinstance(backend, SampledNetworks) else backend.count_arguments()
-        reader = Reader(inputs, runner, arity, "the example inputs")
+        reader = Reader(inputs, runner, backend.count_arguments(), "the example inputs")
         likelihood, budget = (
             backend.infer_settings(reader.first).likelihood,
             memory.budget(None, device),

@@ -11,7 +11,7 @@ from torch.autograd import grad
 from torch.autograd.function import once_differentiable
 
 from sublace.base.errors import SublaceError
-from sublace.data.batch import leaves, map_leaves
+from sublace.data.batch import map_leaves, tensor_leaves
 from sublace.model.outputs import Outputs
 
 Context = Callable[[], AbstractContextManager[Any]]
@@ -19,8 +19,7 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 def wants_gradient(inputs: Any) -> bool:
     """Say whether gradients are enabled and any tensor among the inputs requires one."""
-    tensors = (leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor))
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensor_leaves(inputs))
 
 
 def differentiate_in_inputs(

@@ -1,6 +1,6 @@
 """The outputs' variances under several priors at once, from one Jacobian."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,8 +82,8 @@ def _unpadded_mask(likelihood: Likelihood, trace: Trace, layout: Outputs) -> Ten
         ignored = likelihood.ignored_mask(likelihood.check_targets(output, batch))
         mask = None if ignored is None else ~ignored
     else:
-        mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
-    if isinstance(mask, Tensor) and mask.shape == shape and shape[1] > 1:
+        mask = batch.attention_mask
+    if mask is not None and mask.shape == shape and shape[1] > 1:
         return (mask != 0).to(output)
     return output.new_ones(shape)
 

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import sublace
+from sublace.base import files
 from sublace.cli.demo import digits, figure
 from sublace.cli.demo.comparison import METHODS, SHOWN_ANGLES, Comparison, compare
 
@@ -27,7 +28,9 @@ def run_demo(out: Path) -> None:
         "confident as it is accurate."
     )
 
-    figure.draw(posterior, *held_out, scores).savefig(out, dpi=150)
+    drawn = figure.draw(posterior, *held_out, scores)
+    with files.atomic_write(out) as draft:
+        drawn.savefig(draft, format=out.suffix[1:].lower(), dpi=150)
     print(f"\nWrote {out}")
 
 
