@@ -211,7 +211,7 @@ def _cluster_by_class(points: Tensor, labels: Tensor, classes: int) -> tuple[Ten
         own = points[labels == label]
         centroids = own[: max(1, min(_CENTROIDS // classes, len(own) // (_LEAST_MEMBERS + 1)))]
         for _ in range(5):  # the points come in a random order, so the first ones are a fair start
-            nearest = torch.cdist(own, centroids).argmin(1)
+            nearest = torch.addmm(centroids.square().sum(1), own, centroids.T, alpha=-2).argmin(1)
             centroids, counts = _mean_by_group(own, nearest, len(centroids))
             centroids = centroids[counts >= min(_LEAST_MEMBERS, int(counts.max()))]
         found[label] = centroids
@@ -221,8 +221,9 @@ def _cluster_by_class(points: Tensor, labels: Tensor, classes: int) -> tuple[Ten
 
 def _mean_by_group(points: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the mean of the points in each of `count` groups, and how many each has."""
-    members = functional.one_hot(groups, count).to(points)
-    return members.T @ points / members.sum(0).clamp(min=1)[:, None], members.sum(0)
+    sums = points.new_zeros(count, points.shape[1]).index_add_(0, groups, points)
+    sizes = groups.bincount(minlength=count)
+    return sums / sizes.clamp(min=1)[:, None], sizes
 
 
 def _normalise(centred: Tensor, classes: int) -> Tensor:
