@@ -164,8 +164,9 @@ class Posterior:
                 option, or the result would not fit in memory.
         """
         seed = non_negative_integer("seed", seed)
-        given = method, samples, link, covariance, rank, directions, seed, memory, progress
-        options = Options(*given, input_var=input_var)
+        options = Options(
+            method, samples, link, covariance, rank, directions, seed, memory, progress, input_var
+        )
         return self._backend.for_single_inputs().predict(inputs, options, wants_gradient(inputs))
 
     def to_module(

@@ -30,11 +30,11 @@ class Options:
     seed: int = 0
     memory: float | None = None
     progress: bool | None = None
+    input_var: Tensor | None = None
     watchers: tuple[Callable[[Batch], None], ...] = ()
     """Functions that are shown each chunk of the inputs once it has been predicted."""
     lazy_novelty: bool = True
     """Whether a Laplace prediction keeps its inputs, to find their novelty if that is read."""
-    input_var: Tensor | None = None
 
     def __post_init__(self) -> None:
         one_of("method", self.method, METHODS)
